@@ -1,0 +1,23 @@
+"""Make an ordinary JAX model smaller and faster without rewriting it."""
+
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import Format
+from jaxquant.formats.qarray import QArray
+from jaxquant.formats.quantize import fake_quantize, quantize
+from jaxquant.ops.matmul import explain, matmul
+from jaxquant.transform.quantize_params import quantize_params
+from jaxquant.transform.quantized import quantized
+from jaxquant.transform.report import report
+
+__all__ = [
+    "Format",
+    "QArray",
+    "dequantize",
+    "explain",
+    "fake_quantize",
+    "matmul",
+    "quantize",
+    "quantize_params",
+    "quantized",
+    "report",
+]

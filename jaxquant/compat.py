@@ -1,0 +1,25 @@
+"""Everything that differs between the supported versions of JAX."""
+
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr and its constants. Older versions keep those in a separate `ClosedJaxpr`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many carries.
+
+    The parameters that say so differ, but a scanned value always has one more axis than its slice.
+    """
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def count_whole(outer: Any, inner: Any) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
+
+    carries = count_whole(eqn.outvars, body.outvars)
+    return count_whole(eqn.invars, body.invars) - carries, carries

@@ -1,0 +1,1 @@
+"""What a quantized array is: elements, packing, scales, and the ways in and out."""

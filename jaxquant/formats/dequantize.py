@@ -1,0 +1,82 @@
+"""From a `QArray` back to floats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
+from jaxquant.formats.qarray import (
+    QArray,
+    depth_of,
+    grouped_axes,
+    is_qarray,
+    kept_axes,
+    padded_depth_of,
+)
+from jaxquant.formats.scales import decode_scales
+
+
+def dequantize(tree: Any) -> Any:
+    """Returns the float array that a `QArray` stands for, in its original shape and dtype.
+
+    Given a tree, replaces each `QArray` in it and leaves the other leaves as they are.
+    """
+    return jax.tree.map(lambda a: _dequantize(a) if is_qarray(a) else a, tree, is_leaf=is_qarray)
+
+
+@jax.jit
+def _dequantize(q: QArray) -> jax.Array:
+    values = decode(q)
+    # A weight near the dtype's limit may round past it. Only a broken scale may give infinity.
+    largest = float(jnp.finfo(q.dtype).max)
+    sound = jnp.isfinite(decode_scales(q))
+    if q.offsets is not None:
+        sound &= jnp.isfinite(q.offsets)
+    values = jnp.where(spread(sound, q) & jnp.isinf(values.astype(q.dtype)), largest * jnp.sign(values), values)
+    order = kept_axes(q) + grouped_axes(q)
+    rows = merge_groups(values.astype(q.dtype), depth_of(q))
+    return rows.reshape([q.shape[a] for a in order]).transpose(np.argsort(order).tolist())
+
+
+def decode(q: QArray, table: Sequence[float] | None = None) -> jax.Array:
+    """The float32 weights, as `[*stack, *channels, chunks, CHUNK]`, padding included.
+
+    `table` replaces the element's own.
+    """
+    element = element_of(q.format)
+    levels = unpack(q.codes, element.bits)
+    scales = spread(decode_scales(q), q)
+    if element.table:
+        return look_up(table or element.table, levels) * scales
+    if q.offsets is None:
+        return (levels - element.middle).astype(jnp.float32) * scales
+    offsets = spread(q.offsets.astype(jnp.float32), q)
+    if q.format.offset == "int":
+        return (levels.astype(jnp.float32) - offsets) * scales
+    return levels.astype(jnp.float32) * scales + offsets
+
+
+def spread(per_group: jax.Array, q: QArray) -> jax.Array:
+    """Lays out one value per group so that it broadcasts against `[..., chunks, CHUNK]`."""
+    if per_group.shape[-1] == 1:
+        return per_group[..., None]
+    length, chunks = group_length(q.format, depth_of(q)), padded_depth_of(q) // CHUNK
+    if length % CHUNK == 0:
+        return resize(jnp.repeat(per_group, length // CHUNK, axis=-1), chunks)[..., None]
+    per_weight = resize(jnp.repeat(per_group, length, axis=-1), chunks * CHUNK)
+    return per_weight.reshape(*per_group.shape[:-1], chunks, CHUNK)
+
+
+def look_up(table: Sequence[float], levels: jax.Array) -> jax.Array:
+    """`table[levels]` as a tree of selects, which vectorizes where a gather does not."""
+    values: list[Any] = [np.float32(value) for value in table]
+    bit = 1
+    while len(values) > 1:
+        is_set = (levels & bit) != 0
+        values = [jnp.where(is_set, b, a) for a, b in zip(values[::2], values[1::2], strict=True)]
+        bit *= 2
+    return values[0]

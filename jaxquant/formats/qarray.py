@@ -1,0 +1,139 @@
+"""`QArray`: a pytree of packed codes and scales that stands for a float array."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxquant.formats.format import Format, element_of
+from jaxquant.formats.packing import weights_per_word
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the axes of the array lie in the leaves.
+
+    An array has stack axes (the leading ones), grouped axes (which groups run along) and channel
+    axes (the rest). The leaves keep the stack and channel axes, in order, and flatten the grouped
+    ones into a last axis. Nothing here depends on how many stack axes there are, or on a size that
+    sharding changes, so `vmap`, `scan` and `shard_map` can slice the leaves.
+    """
+
+    grouped: tuple[int, ...]  # Counted from the end, in the order in which they are flattened.
+    inner_sizes: tuple[int, ...]  # Of all grouped axes but the first, whose size is derived.
+    channel_ndim: int
+    padding: int  # Weights added to each channel to fill its last chunk.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray:
+    """A quantized array. Make one with `quantize`; use it with `@`, `quantized` or `dequantize`.
+
+    It passes through `jit`, `vmap`, `scan`, `device_put` and checkpointers like any pytree.
+    Its public attributes are `format`, `dtype` and the properties below; the leaves are not.
+    """
+
+    codes: jax.Array  # [*stack, *channels, words]
+    scales: jax.Array  # [*stack, *channels, groups], with ones for a per-tensor scale.
+    offsets: jax.Array | None  # Shaped as `scales`: uint8 zero points, or floats.
+    block_scales: jax.Array | None  # [*stack, blocks], under double quantization.
+    centre: jax.Array | None  # [*stack, 1], under double quantization.
+    format: Format = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    # Makes `numpy_array @ q` defer to `__rmatmul__`.
+    __array_ufunc__ = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.codes.shape) - 1 + len(self.layout.grouped)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the float array."""
+        inner = self.layout.inner_sizes
+        first = depth_of(self) // max(1, math.prod(inner))
+        sizes = dict(zip(grouped_axes(self), (first, *inner), strict=False))
+        sizes.update(zip(kept_axes(self), self.codes.shape[:-1], strict=True))
+        return tuple(sizes[axis] for axis in range(self.ndim))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def axis(self) -> int | tuple[int, ...]:
+        """The axis that groups run along, or a tuple if there are several."""
+        axes = grouped_axes(self)
+        return axes[0] if len(axes) == 1 else axes
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of everything stored: codes, scales, offsets and padding."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.size if self.size else 0.0
+
+    @property
+    def T(self) -> QArray:
+        """The array with its axes reversed. For a matrix, nothing is copied."""
+        from jaxquant.formats.rearrange import reverse_axes
+
+        return reverse_axes(self)
+
+    # These import late because the operations are built on this class.
+    def __matmul__(self, x: Any) -> jax.Array:
+        from jaxquant.ops.matmul import matmul
+
+        return matmul(self, x)
+
+    def __rmatmul__(self, x: Any) -> jax.Array:
+        from jaxquant.ops.matmul import matmul
+
+        return matmul(x, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A QArray is not converted to an array implicitly. Wrap the function that uses it in "
+            "`jaxquant.quantized`, or call `jaxquant.dequantize` for the float values."
+        )
+
+    def __repr__(self) -> str:
+        if not getattr(self.codes, "shape", None):  # JAX also puts placeholders in the leaves.
+            return f"QArray({self.format}, codes={self.codes!r})"
+        return f"QArray({self.dtype}{list(self.shape)}, {self.format}, axis={self.axis})"
+
+
+def is_qarray(value: Any) -> bool:
+    return isinstance(value, QArray)
+
+
+def padded_depth_of(q: QArray) -> int:
+    return q.codes.shape[-1] * weights_per_word(element_of(q.format).bits)
+
+
+def depth_of(q: QArray) -> int:
+    """The weights in one channel: the product of the grouped axes."""
+    return padded_depth_of(q) - q.layout.padding
+
+
+def stack_ndim(q: QArray) -> int:
+    return len(q.codes.shape) - 1 - q.layout.channel_ndim
+
+
+def grouped_axes(q: QArray) -> tuple[int, ...]:
+    return tuple(axis + q.ndim for axis in q.layout.grouped)
+
+
+def kept_axes(q: QArray) -> tuple[int, ...]:
+    """The stack and channel axes. Axis `i` of the codes is `kept_axes(q)[i]` of the array."""
+    grouped = grouped_axes(q)
+    return tuple(axis for axis in range(q.ndim) if axis not in grouped)

@@ -1,0 +1,97 @@
+"""Slicing and reshaping a `QArray` without touching the values of its codes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.qarray import Layout, QArray, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.scales import decode_scales
+
+# Takes an array and one of its axes, and selects along that axis.
+Selector = Callable[[jax.Array, int], jax.Array]
+
+
+def with_plain_scales(q: QArray, positions: jax.Array | None = None) -> QArray:
+    """The same values, with double-quantized scales decoded. See `decode_scales`."""
+    if not q.format.double_quant:
+        return q
+    is_float = q.offsets is not None and q.format.offset == "float"
+    return dataclasses.replace(
+        q,
+        scales=decode_scales(q, positions),
+        offsets=jnp.asarray(q.offsets, jnp.float32) if is_float else q.offsets,
+        block_scales=None,
+        centre=None,
+        format=dataclasses.replace(q.format, double_quant=False, scale_dtype=jnp.dtype("float32")),
+    )
+
+
+def with_channel_scales(q: QArray) -> QArray:
+    """The same values, with every channel holding its own scales and sharing nothing."""
+    if q.format.group_size != "tensor":
+        return with_plain_scales(q)
+    scales, offsets = jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (*q.codes.shape[:-1], 1)), (q.scales, q.offsets)
+    )
+    fmt = dataclasses.replace(q.format, group_size="channel")
+    return dataclasses.replace(q, scales=scales, offsets=offsets, format=fmt)
+
+
+def select(q: QArray, axis: int, selector: Selector) -> QArray:
+    """Selects along a stack or channel axis. Only the selected scales are decoded."""
+    at, stack = kept_axes(q).index(axis), stack_ndim(q)
+    if at < stack:
+        return jax.tree.map(lambda leaf: selector(leaf, at), q)
+    if q.format.group_size == "tensor":
+        return dataclasses.replace(q, codes=selector(q.codes, at))
+    codes, scales, offsets = jax.tree.map(lambda a: selector(a, at), (q.codes, q.scales, q.offsets))
+    part = dataclasses.replace(q, codes=codes, scales=scales, offsets=offsets)
+    if not q.format.double_quant:
+        return part
+    sizes = q.scales.shape[stack:]
+    indices = [jnp.arange(size) for size in sizes]
+    indices[at - stack] = selector(indices[at - stack], 0)
+    return with_plain_scales(part, jnp.ravel_multi_index(jnp.ix_(*indices), sizes, mode="clip"))
+
+
+def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
+    """Flattens `q` to `[*batch, channels, depth]`, the form that the kernels take.
+
+    `batch` lists the axes to keep, in increasing order. The codes move only if those are not the
+    leading ones.
+    """
+    kept = kept_axes(q)
+    channels = [axis for axis in kept if axis not in batch]
+    stack = range(stack_ndim(q))
+    if [a for a in batch if q.shape[a] != 1] != [a for a in stack if q.shape[a] != 1]:
+        q = _reorder(q, [kept.index(axis) for axis in (*batch, *channels)], len(channels))
+        lead = q.codes.shape[: len(batch)]
+    else:
+        lead = tuple(q.shape[axis] for axis in batch)
+    own = stack_ndim(q)
+    codes, scales, offsets = jax.tree.map(
+        lambda a: a.reshape(*lead, math.prod(a.shape[own:-1]), a.shape[-1]),
+        (q.codes, q.scales, q.offsets),
+    )
+    block_scales, centre = jax.tree.map(
+        lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
+    )
+    layout = Layout(grouped=(-1,), inner_sizes=(), channel_ndim=1, padding=q.layout.padding)
+    return QArray(codes, scales, offsets, block_scales, centre, q.format, q.dtype, layout)
+
+
+def reverse_axes(q: QArray) -> QArray:
+    grouped = tuple(-1 - axis for axis in grouped_axes(q))
+    kept = len(kept_axes(q))
+    if kept > 1 or stack_ndim(q):
+        q = _reorder(q, range(kept)[::-1], channel_ndim=kept)
+    return dataclasses.replace(q, layout=dataclasses.replace(q.layout, grouped=grouped))
+
+
+def _reorder(q: QArray, order: Sequence[int], channel_ndim: int) -> QArray:
+    """Permutes all but the last axis of the leaves."""
+    q = jax.tree.map(lambda a: a.transpose(*order, len(order)), with_channel_scales(q))
+    return dataclasses.replace(q, layout=dataclasses.replace(q.layout, channel_ndim=channel_ndim))

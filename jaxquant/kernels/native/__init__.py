@@ -1,0 +1,46 @@
+"""The optional C++ back end for x86-64 CPUs with AVX2."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.packing import CHUNK
+from jaxquant.formats.qarray import QArray, depth_of
+from jaxquant.formats.scales import dynamic_tree
+from jaxquant.kernels.interface import Product
+from jaxquant.kernels.native import library
+
+_GEMV_ROWS = 3  # kGemvRows in gemv.h
+
+
+def refusal(q: QArray, product: Product) -> str | None:
+    if q.scales.shape[-1] > 1 and group_length(q.format, depth_of(q)) % CHUNK:
+        return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"
+    return library.load_failure()
+
+
+def describe(rows: int, q: QArray, product: Product, platform: str) -> str:
+    is_gemv = rows <= _GEMV_ROWS and not product.transposed
+    return "AVX2 GEMV" if is_gemv else "AVX2 batch-reduce GEMM"
+
+
+def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
+    *batch, channels, depth = q.shape
+    stack, outer = math.prod(batch), depth if product.transposed else channels
+    leaves = (x.astype(jnp.float32), q.codes, q.scales, q.offsets, q.block_scales, q.centre)
+    absent = jnp.zeros(0, jnp.float32)
+    operands = [absent if a is None else a.reshape(stack, *a.shape[len(batch) :]) for a in leaves]
+    result = jax.ShapeDtypeStruct((stack, x.shape[-2], outer), jnp.float32)
+    y = jax.ffi.ffi_call(library.TARGET, result)(
+        *operands,
+        transposed=product.transposed,
+        int8=product.compute == "int8",
+        group=np.int64(group_length(q.format, depth)),
+        block=np.int64(q.format.double_quant),
+        table=np.array(element_of(q.format).table or (), np.float32),
+        tree=dynamic_tree() if q.format.double_quant else np.zeros(0, np.float32),
+    )
+    return y.reshape(*x.shape[:-1], outer)

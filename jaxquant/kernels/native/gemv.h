@@ -1,0 +1,88 @@
+// The kernel for few rows. It streams the codes once, and decodes them in registers.
+#pragma once
+
+namespace jaxquant {
+
+constexpr int kGemvRows = 3;
+
+// Computes `Rows` rows of eight channels. `groups` is as Scales::DecodePanel writes it.
+template <class Arithmetic, int Rows, class Codes>
+void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const float* groups,
+               const Activations<Arithmetic>& x, int64_t row, __m256 (&total)[Rows]) {
+  // A float sum takes four cycles, so keep several going. An integer sum takes one.
+  constexpr int kChains = Arithmetic::kInteger ? 1 : Rows == 1 ? 4 : 2;
+  constexpr int64_t kPanelChunkBytes = kLanes * Codes::kChunkBytes;
+  __m256i sums[Rows][kChains] = {};
+  for (int64_t c = 0, span = 0, left = x.group_spans; c < x.chunks; ++span) {
+    __m256i dots[Rows] = {};
+    for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
+      // Eight short rows defeat the hardware prefetcher, so fetch the next panel, in order.
+      Unroll<kPanelChunkBytes / kCacheLine>([&](auto line) JQ_LAMBDA {
+        Prefetch(panel, kLanes * stride + c * kPanelChunkBytes + line * kCacheLine);
+      });
+      const int32_t* steps = x.Steps(row, c);
+      int turn = 0;
+      const auto accumulate = [&](int step, __m256i w) JQ_LAMBDA {
+        const int chain = turn++ % kChains;
+        Unroll<Rows>([&](auto r) JQ_LAMBDA {
+          sums[r][chain] =
+              Arithmetic::Accumulate(sums[r][chain], w, Broadcast(steps + r * kBlockSteps + step));
+        });
+      };
+      Arithmetic::ForEachStep(codes, panel + c * Codes::kChunkBytes, stride, groups, accumulate);
+      if constexpr (Arithmetic::kInteger) {
+        Unroll<Rows>([&](auto r) JQ_LAMBDA {
+          dots[r] = _mm256_add_epi32(dots[r], Arithmetic::Widen(sums[r][0]));
+          sums[r][0] = _mm256_setzero_si256();
+        });
+      }
+    }
+    if constexpr (Arithmetic::kInteger) {
+      Unroll<Rows>([&](auto r) JQ_LAMBDA {
+        total[r] = AddSpan(total[r], dots[r], groups, x.Spans(row, span)[r]);
+      });
+    }
+    if (--left == 0) left = x.group_spans, groups += 2 * kLanes;
+  }
+  if constexpr (!Arithmetic::kInteger) {
+    Unroll<Rows * kChains>([&](auto i) JQ_LAMBDA {
+      total[i % Rows] = _mm256_add_ps(total[i % Rows], _mm256_castsi256_ps(sums[i % Rows][i / Rows]));
+    });
+  }
+}
+
+template <class Arithmetic, class Codes>
+void Gemv(const Problem& p, const Workers& workers) {
+  const Weights& w = p.w;
+  const Activations<Arithmetic> x(p, workers);
+  const Codes codes(w);
+  // Long tasks keep the prefetching unbroken; several for each worker even out their speeds.
+  constexpr int64_t kLeastTaskBytes = 32 << 10, kTasksPerWorker = 8;
+  const int64_t panels = CeilDiv(w.channels, kLanes);
+  const int64_t task_panels = std::max(CeilDiv(kLeastTaskBytes, kLanes * w.row_bytes()),
+                                       CeilDiv(p.stack * panels, workers.count * kTasksPerWorker));
+  const int64_t tasks = CeilDiv(panels, task_panels);
+
+  ParallelFor(workers, p.stack * tasks, [&](int64_t task) {
+    const int64_t matrix = task / tasks, row = matrix * p.rows;
+    const int64_t first = task % tasks * task_panels * kLanes;
+    const int64_t end = std::min(w.channels, first + task_panels * kLanes);
+    const Scales scales = Arithmetic::template ScalesFor<Codes>(w, matrix);
+    const Scratch<float> scratch(scales.PanelSize() + scales.StagingSize());
+    float* groups = scratch.data();
+    Panels packed(w, matrix);
+    for (int64_t channel = first; channel < end; channel += kLanes) {
+      scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
+      WithConstant<kGemvRows>(p.rows, [&](auto rows) JQ_LAMBDA {
+        constexpr int kRows = decltype(rows)::value;
+        __m256 total[kRows] = {};
+        GemvPanel<Arithmetic, kRows>(codes, packed.At(channel), w.row_bytes(), groups, x, row, total);
+        for (int r = 0; r < kRows; ++r) {
+          StoreUpTo(p.y + (row + r) * w.channels + channel, total[r], w.channels - channel);
+        }
+      });
+    }
+  });
+}
+
+}  // namespace jaxquant

@@ -1,0 +1,159 @@
+// The FFI entry points. They trust nothing: every buffer is checked before a kernel reads it.
+// This file is compiled for any x86-64, so that it loads on a CPU that cannot run the kernels.
+#include <cpuid.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "problem.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxquant {
+namespace {
+
+namespace ffi = xla::ffi;
+
+void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto dims = buffer.dimensions();
+  return std::equal(dims.begin(), dims.end(), shape.begin(), shape.end());
+}
+
+// An empty buffer stands for a leaf that the format does not have.
+Values AsValues(const ffi::AnyBuffer& buffer) {
+  if (buffer.element_count() == 0) return {nullptr, Type::kAbsent};
+  switch (buffer.element_type()) {
+    case ffi::U8:
+      return {buffer.untyped_data(), Type::kByte};
+    case ffi::F32:
+      return {buffer.untyped_data(), Type::kFloat32};
+    case ffi::BF16:
+      return {buffer.untyped_data(), Type::kBFloat16};
+    case ffi::F16:
+      return {buffer.untyped_data(), Type::kFloat16};
+    default:
+      throw std::invalid_argument("scales and offsets must be uint8, float32, bfloat16 or float16");
+  }
+}
+
+void ReadCodes(const ffi::AnyBuffer& codes, ffi::Span<const float> table, Problem& p) {
+  Weights& w = p.w;
+  const bool nibbles = codes.element_type() == ffi::U16;
+  Require(nibbles || codes.element_type() == ffi::S8, "codes must be uint16 or int8");
+  w.bits = nibbles ? 4 : 8;
+  Require(HasShape(codes, {p.stack, w.channels, w.row_bytes() / (nibbles ? 2 : 1)}),
+          "the shape of the codes does not match x and the result");
+  Require(table.size() == 0 || (nibbles && table.size() == 16),
+          "a table must have 16 values, and 4-bit codes");
+  w.codes = static_cast<const uint8_t*>(codes.untyped_data());
+  w.table = table.size() ? table.begin() : nullptr;
+}
+
+void ReadScales(const ffi::AnyBuffer& scales, const ffi::AnyBuffer& offsets, int64_t group,
+                Problem& p) {
+  Weights& w = p.w;
+  Require(group == w.depth || (group > 0 && group < w.depth && group % kChunk == 0),
+          "the group must be the whole depth, or a multiple of 32 below it");
+  w.groups = CeilDiv(w.depth, group);
+  w.group_chunks = CeilDiv(group, kChunk);
+  w.per_tensor = w.groups == 1 && HasShape(scales, {p.stack, 1, 1});
+  const int64_t channels = w.per_tensor ? 1 : w.channels;
+  Require(HasShape(scales, {p.stack, channels, w.groups}),
+          "the shape of the scales does not match the codes and the group size");
+  w.scales = AsValues(scales);
+  w.offsets = AsValues(offsets);
+  Require(w.offsets.type == Type::kAbsent ||
+              (!w.table && HasShape(offsets, {p.stack, channels, w.groups})),
+          "offsets must have the shape of the scales, and integer codes");
+}
+
+void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre, int64_t block,
+                ffi::Span<const float> tree, Problem& p) {
+  Weights& w = p.w;
+  if (w.scales.type != Type::kByte) return;
+  Require(block > 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
+  const int64_t count = w.per_tensor ? 1 : w.channels * w.groups;
+  w.block = std::min(block, count);
+  w.tree = tree.begin();
+  w.block_scales = AsValues(block_scales);
+  Require(w.block_scales.type != Type::kByte &&
+              HasShape(block_scales, {p.stack, CeilDiv(count, w.block)}),
+          "block scales must be floats, one for each block of scales");
+  Require(centre.element_type() == ffi::F32 && HasShape(centre, {p.stack, 1}),
+          "the centre must be one float32 for each matrix");
+  w.centre = static_cast<const float*>(centre.untyped_data());
+}
+
+bool CpuIsSupported() {
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
+                  ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer block_scales,
+                  ffi::AnyBuffer centre, ffi::ResultBufferR3<ffi::F32> y, bool transposed,
+                  bool int8, int64_t group, int64_t block, ffi::Span<const float> table,
+                  ffi::Span<const float> tree) try {
+  static const bool supported = CpuIsSupported();  // CPUID is slow in a virtual machine.
+  Require(supported, "this CPU lacks AVX2, FMA or F16C");
+  const auto in = x.dimensions(), out = y->dimensions();
+  Require(in[0] == out[0] && in[1] == out[1], "x and the result must have the same leading axes");
+  Require(x.element_count() > 0 && y->element_count() > 0, "x and the result must not be empty");
+  Require(!(int8 && transposed), "int8 compute must contract the depth");
+
+  Problem p{};
+  p.stack = in[0];
+  p.rows = in[1];
+  p.transposed = transposed;
+  p.int8 = int8;
+  p.x = x.typed_data();
+  p.y = y->typed_data();
+  p.w.depth = transposed ? out[2] : in[2];
+  p.w.channels = transposed ? in[2] : out[2];
+  ReadCodes(codes, table, p);
+  ReadScales(scales, offsets, group, p);
+  ReadBlocks(block_scales, centre, block, tree, p);
+
+  const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
+  MatmulAvx2(p, Workers{std::max<int64_t>(1, pool.num_threads()), schedule});
+  return ffi::Error::Success();
+} catch (const std::invalid_argument& error) {
+  return ffi::Error::InvalidArgument(std::string("jaxquant's native matmul: ") + error.what());
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxquant's native matmul: out of memory");
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" int JaxquantCpuIsSupported() { return CpuIsSupported(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<bool>("transposed")
+                                  .Attr<bool>("int8")
+                                  .Attr<int64_t>("group")
+                                  .Attr<int64_t>("block")
+                                  .Attr<ffi::Span<const float>>("table")
+                                  .Attr<ffi::Span<const float>>("tree"));
+
+#pragma GCC visibility pop
+
+}  // namespace jaxquant

@@ -1,0 +1,62 @@
+// One validated product, as the FFI handler hands it to the kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "parallel.h"
+
+namespace jaxquant {
+
+// Weights along the depth that are packed, and decoded, together.
+constexpr int64_t kChunk = 32;
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+enum class Type { kAbsent, kByte, kFloat32, kBFloat16, kFloat16 };
+
+struct Values {
+  const void* data;
+  Type type;
+};
+
+// A stack of packed matrices. Each leaf holds the whole stack, and is indexed flat.
+struct Weights {
+  int64_t channels;
+  int64_t depth;
+  int bits;
+  const uint8_t* codes;  // [stack, channels, row_bytes]
+  const float* table;    // The 16 values of the codes, or null for integers.
+
+  int64_t groups;        // In one channel.
+  int64_t group_chunks;  // In one full group.
+  bool per_tensor;
+  Values scales;   // [stack, channels, groups], or [stack] if per_tensor. Bytes index `tree`.
+  Values offsets;  // As `scales`. Bytes are zero points.
+
+  // Double quantization: scale = tree[byte] * block_scales[position / block] + centre.
+  int64_t block;
+  const float* tree;
+  Values block_scales;  // [stack, blocks]
+  const float* centre;  // [stack]
+
+  int64_t chunks() const { return CeilDiv(depth, kChunk); }
+  int64_t row_bytes() const { return chunks() * kChunk * bits / 8; }
+};
+
+struct Problem {
+  Weights w;
+  int64_t stack;
+  int64_t rows;
+  bool transposed;  // Contract the channels, and not the depth.
+  bool int8;        // Quantize the activations and multiply integers.
+  const float* x;   // [stack, rows, inner]
+  float* y;         // [stack, rows, outer]
+
+  int64_t inner() const { return transposed ? w.channels : w.depth; }
+  int64_t outer() const { return transposed ? w.depth : w.channels; }
+};
+
+// Needs AVX2, FMA and F16C. Throws std::bad_alloc.
+void MatmulAvx2(const Problem& problem, const Workers& workers);
+
+}  // namespace jaxquant

@@ -1,0 +1,112 @@
+// Decodes the scales of every format into one form: weight = level * scale + bias.
+#pragma once
+
+namespace jaxquant {
+
+// The eight values from `index` on, as floats.
+JQ_INLINE __m256 LoadEight(Values v, int64_t index) {
+  const auto* halves = static_cast<const uint16_t*>(v.data);
+  switch (v.type) {
+    case Type::kByte:
+      return _mm256_cvtepi32_ps(LoadBytesAsInts(static_cast<const uint8_t*>(v.data) + index));
+    case Type::kBFloat16:
+      return _mm256_castsi256_ps(
+          _mm256_slli_epi32(_mm256_cvtepu16_epi32(Load128(halves + index)), 16));
+    case Type::kFloat16:
+      return _mm256_cvtph_ps(Load128(halves + index));
+    default:
+      return _mm256_loadu_ps(static_cast<const float*>(v.data) + index);
+  }
+}
+
+JQ_INLINE float LoadOne(Values v, int64_t index) {
+  const auto* halves = static_cast<const uint16_t*>(v.data);
+  switch (v.type) {
+    case Type::kByte:
+      return static_cast<const uint8_t*>(v.data)[index];
+    case Type::kBFloat16:
+      return _mm_cvtss_f32(_mm_castsi128_ps(_mm_cvtsi32_si128(uint32_t{halves[index]} << 16)));
+    case Type::kFloat16:
+      return _cvtsh_ss(halves[index]);
+    default:
+      return static_cast<const float*>(v.data)[index];
+  }
+}
+
+JQ_INLINE void LoadRange(Values v, int64_t first, int64_t count, float* out) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) _mm256_storeu_ps(out + i, LoadEight(v, first + i));
+  for (; i < count; ++i) out[i] = LoadOne(v, first + i);
+}
+
+// The scales of one matrix of the stack, addressed by channel * groups + group.
+class Scales {
+ public:
+  // A code stands for (level - zero) * unit times its scale, unless the format has offsets.
+  Scales(const Weights& w, int64_t matrix, float zero, float unit)
+      : w_(w),
+        matrix_(matrix),
+        count_(w.per_tensor ? 1 : w.channels * w.groups),
+        zero_(zero),
+        unit_(unit) {}
+
+  void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
+    const int64_t stored = w_.per_tensor ? 1 : count;
+    if (w_.per_tensor) first = 0;
+    if (w_.scales.type == Type::kByte) {
+      DecodeDoubleQuantized(first, stored, scale);
+    } else {
+      LoadRange(w_.scales, matrix_ * count_ + first, stored, scale);
+    }
+    if (w_.offsets.type == Type::kAbsent) {
+      for (int64_t i = 0; i < stored; ++i) bias[i] = -zero_ * (scale[i] *= unit_);
+    } else {
+      LoadRange(w_.offsets, matrix_ * count_ + first, stored, bias);
+      if (w_.offsets.type == Type::kByte) {
+        for (int64_t i = 0; i < stored; ++i) bias[i] *= -scale[i];
+      }
+    }
+    for (int64_t i = stored; i < count; ++i) scale[i] = scale[0], bias[i] = bias[0];
+  }
+
+  // Writes [groups][scale or bias][kLanes] for the eight channels from `channel` on, with zeros
+  // for those past the last. `staging` holds StagingSize() floats.
+  void DecodePanel(int64_t channel, float* staging, float* out) const {
+    const int64_t groups = w_.groups, half = StagingSize() / 2;
+    const int64_t count = std::clamp<int64_t>(w_.channels - channel, 0, kLanes) * groups;
+    if (count) Decode(channel * groups, count, staging, staging + half);
+    for (int part = 0; part < 2; ++part) {
+      float* flat = staging + part * half;
+      std::fill(flat + count, flat + half, 0.0f);
+      for (int64_t g = 0; g < groups; g += 4) {
+        __m256i columns[4];
+        LoadTransposed(flat + g, groups * sizeof(float), columns);
+        Unroll<4>([&](auto i) JQ_LAMBDA {
+          _mm256_store_ps(out + ((g + i) * 2 + part) * kLanes, _mm256_castsi256_ps(columns[i]));
+        });
+      }
+    }
+  }
+
+  // The transposition works on four groups at a time, so both buffers have some spare.
+  int64_t StagingSize() const { return 2 * (kLanes * w_.groups + 4); }
+  int64_t PanelSize() const { return CeilDiv(w_.groups, 4) * 4 * 2 * kLanes; }
+
+ private:
+  void DecodeDoubleQuantized(int64_t first, int64_t count, float* __restrict out) const {
+    const uint8_t* codes = static_cast<const uint8_t*>(w_.scales.data) + matrix_ * count_ + first;
+    const int64_t first_block = matrix_ * CeilDiv(count_, w_.block);
+    const float centre = w_.centre[matrix_];
+    for (int64_t i = 0, block = first / w_.block; i < count; ++block) {
+      const float unit = LoadOne(w_.block_scales, first_block + block);
+      const int64_t end = std::min(count, (block + 1) * w_.block - first);
+      for (; i < end; ++i) out[i] = __builtin_fmaf(w_.tree[codes[i]], unit, centre);
+    }
+  }
+
+  const Weights& w_;
+  const int64_t matrix_, count_;
+  const float zero_, unit_;
+};
+
+}  // namespace jaxquant

@@ -1,0 +1,55 @@
+"""The gradient of a product with respect to the float leaves of its weight."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.formats.dequantize import decode
+from jaxquant.formats.packing import resize
+from jaxquant.formats.qarray import QArray, padded_depth_of
+from jaxquant.formats.rearrange import with_channel_scales
+from jaxquant.kernels.portable import tile_weights
+from jaxquant.kernels.tiles import map_tiles
+
+
+def scale_gradient(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> QArray:
+    """The cotangent of `q`, if that of its values is `by_channel.T @ by_depth`.
+
+    Args:
+      q: `[*batch, channels, depth]`.
+      by_channel: `[*batch, *rows, channels]`.
+      by_depth: `[*batch, *rows, depth]`.
+    """
+    plain, pull_back = jax.vjp(_float_parts, q)
+    per_matrix = _per_group
+    for _ in range(q.ndim - 2):
+        per_matrix = jax.vmap(per_matrix)
+    operands = (a.astype(jnp.float32) for a in (by_channel, by_depth))
+    return pull_back(per_matrix(with_channel_scales(q), *operands).astype(plain.dtype))[0]
+
+
+def _float_parts(q: QArray) -> jax.Array:
+    """Each group's scale, and its float offset if it has one, along a new last axis."""
+    q = with_channel_scales(q)
+    parts = [q.scales, q.offsets] if q.format.offset == "float" else [q.scales]
+    return jnp.stack([jnp.asarray(part, jnp.float32) for part in parts], axis=-1)
+
+
+def _per_group(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> jax.Array:
+    by_channel = by_channel.reshape(-1, by_channel.shape[-1])
+    by_depth = resize(by_depth.reshape(-1, by_depth.shape[-1]), padded_depth_of(q))
+
+    def per_tile(tile: QArray, part: jax.Array) -> jax.Array:
+        _, pull_back = jax.vjp(functools.partial(_values, tile), _float_parts(tile))
+        return pull_back(part @ by_depth)[0]
+
+    # Half the usual tile, since both the codes and their cotangent are floats here.
+    return map_tiles(per_tile, q, tile_weights(len(by_depth), q) // 2, by_channel.T)
+
+
+def _values(q: QArray, parts: jax.Array) -> jax.Array:
+    offsets = parts[..., 1] if q.format.offset == "float" else q.offsets
+    return lax.collapse(decode(dataclasses.replace(q, scales=parts[..., 0], offsets=offsets)), 1)

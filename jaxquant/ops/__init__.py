@@ -1,0 +1,1 @@
+"""Operations on quantized arrays: shapes, errors, gradients, batching and sharding."""

@@ -1,0 +1,1 @@
+"""Running an unchanged function on quantized weights, and finding those weights."""

@@ -1,0 +1,53 @@
+"""Evaluates a jaxpr in which some values are `Weight`s."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxquant.compat import open_jaxpr
+from jaxquant.transform import nested, rules
+from jaxquant.transform.weight import Weight, values_of
+
+
+def evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
+    """Like `jax.core.eval_jaxpr`. The results may be `Weight`s too."""
+    jaxpr, consts = open_jaxpr(closed)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    last_use = {v: i for i, used in enumerate(users) for v in used if not isinstance(v, Literal)}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for i, eqn in enumerate(jaxpr.eqns):
+        # Errors and profiles then point to the user's code, and not to this loop.
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with context, eqn.ctx.manager:
+            results = _apply(eqn, [read(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+        for var in eqn.invars:  # Outside `jit` these are whole arrays.
+            if not isinstance(var, Literal) and last_use[var] == i:
+                env.pop(var, None)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    if not any(isinstance(arg, Weight) for arg in args):
+        return nested.bind(eqn, args)
+    name, result = eqn.primitive.name, None
+    if name in rules.RULES:
+        result = rules.RULES[name](eqn, *args)
+    elif name in nested.RULES:
+        result = nested.RULES[name](evaluate, eqn, args)
+    if result is not None:
+        return list(result) if eqn.primitive.multiple_results else [result]
+
+    def on_floats(args: list[Any]) -> list[Any]:
+        return nested.bind(eqn, [values_of(arg) for arg in args])
+
+    # Under the checkpoint, a backward pass keeps the packed weight and decodes it again.
+    return on_floats(args) if eqn.effects else jax.checkpoint(on_floats)(args)

@@ -1,0 +1,204 @@
+"""Carries `Weight`s into the primitives that hold jaxprs of their own.
+
+Each rule rebuilds its primitive with JAX's public function, around a body that is interpreted.
+It takes the interpreter, the equation and the operands, and may return None as in `rules`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
+
+from jaxquant.compat import scan_counts
+from jaxquant.transform.axes import AxisMap, Factor
+from jaxquant.transform.rules import constrain, take_dynamic_range
+from jaxquant.transform.weight import Weight, values_of
+
+Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Runs an equation as it is, on plain arrays."""
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _floats(values: Sequence[Any]) -> list[Any]:
+    return [values_of(value) for value in values]
+
+
+def _jit(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    shardings = eqn.params["in_shardings"], eqn.params["out_shardings"]
+    return _jitted(evaluate, eqn.params["jaxpr"], *shardings, args)
+
+
+# Keyed on the jaxpr, so a layer that the user jitted is still traced and compiled only once.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _jitted(evaluate: Evaluate, jaxpr: Any, inputs: Any, outputs: Any, args: list[Any]) -> list[Any]:
+    def place(value: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, NamedSharding):
+            return value
+        move = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
+        if isinstance(value, Weight):
+            return constrain(value, sharding, move) or value
+        return move(value, sharding)
+
+    return list(map(place, evaluate(jaxpr, list(map(place, args, inputs))), outputs))
+
+
+def _remat(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    prevent_cse = eqn.params["prevent_cse"]
+    return jax.checkpoint(
+        lambda args: evaluate(eqn.params["jaxpr"], args),
+        prevent_cse=prevent_cse if isinstance(prevent_cse, bool) else any(prevent_cse),
+        policy=eqn.params["policy"],
+    )(args)
+
+
+def _call(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    return evaluate(eqn.params["call_jaxpr"], args)
+
+
+def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | None:
+    if eqn.params.get("branches_platforms"):  # `switch` would lower every platform's branch.
+        return None
+    index, *operands = args
+
+    def branch(jaxpr: Any, operands: list[Any]) -> list[Any]:
+        return _floats(evaluate(jaxpr, operands))
+
+    return lax.switch(index, [functools.partial(branch, b) for b in eqn.params["branches"]], operands)
+
+
+def _while(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    # JAX has already turned every carry that the body leaves alone into a constant.
+    split = eqn.params["cond_nconsts"]
+    end = split + eqn.params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: evaluate(eqn.params["cond_jaxpr"], [*args[:split], *carry])[0],
+        lambda carry: _floats(evaluate(eqn.params["body_jaxpr"], [*args[split:end], *carry])),
+        _floats(args[end:]),
+    )
+
+
+def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    consts, carries = scan_counts(eqn)
+    scanned = [_as_scanned(arg) for arg in args[consts + carries :]]
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        xs = [rebuild(x) for (_, rebuild), x in zip(scanned, slices, strict=True)]
+        results = _floats(evaluate(eqn.params["jaxpr"], [*args[:consts], *carry, *xs]))
+        return results[:carries], results[carries:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    initial = _floats(args[consts : consts + carries])
+    carry, ys = lax.scan(step, initial, [xs for xs, _ in scanned], **options)
+    return [*carry, *ys]
+
+
+def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """What `scan` should slice, and the function that turns one slice into one step's operand."""
+    if not isinstance(value, Weight):
+        return value, lambda x: x
+    weight, length = value.indexed(0), value.shape[0]
+    whole_first_axis = (Factor(-weight.source.ndim, 1, weight.source.shape[0]),)
+    if weight.is_stacked() and weight.axes.factors[0] == whole_first_axis:
+        rest = AxisMap(weight.axes.factors[1:])
+        return weight.source, lambda source: weight.with_source(source).with_axes(rest)
+    if length > 1 and not weight.is_selectable(0):
+        return _as_scanned(weight.values())
+
+    def take(index: jax.Array) -> Any:
+        taken = take_dynamic_range(weight, 0, index, 1)
+        return taken and taken.reshape(weight.shape[1:])
+
+    return jnp.arange(length), take
+
+
+def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    mesh = eqn.params["mesh"]
+
+    def as_sharded(value: Any, spec: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
+        if isinstance(value, Weight):
+            weight = value.separable(spec)
+            if sharded := weight.shard(spec, mesh.shape):
+                specs, axes = sharded
+                return weight.source, specs, lambda part: weight.with_source(part).with_axes(axes)
+        return values_of(value), spec, lambda part: part
+
+    operands, specs, rebuilds = zip(*map(as_sharded, args, eqn.params["in_specs"]), strict=True)
+
+    def body(*parts: Any) -> tuple[Any, ...]:
+        local = [rebuild(part) for rebuild, part in zip(rebuilds, parts, strict=True)]
+        return tuple(_floats(evaluate(eqn.params["jaxpr"], local)))
+
+    return jax.shard_map(
+        body,
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=tuple(eqn.params["out_specs"]),
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )(*operands)
+
+
+def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    """Keeps the user's `custom_jvp` or `custom_vjp` rule, which inlining the call would drop.
+
+    The rule is traced on floats and then interpreted, so its products run on the kernels too.
+    """
+    avals = [var.aval for var in eqn.invars]
+
+    def differentiate(args: list[Any], inputs: Sequence[int], cotangents: dict[int, Any]) -> Any:
+        def vjp(args: list[Any], cotangents: dict[int, Any]) -> list[Any]:
+            def call(varied: dict[int, Any]) -> Any:
+                results = bind(eqn, [varied.get(i, arg) for i, arg in enumerate(args)])
+                return {i: results[i] for i in cotangents}, results
+
+            _, pull_back, results = jax.vjp(call, {i: args[i] for i in inputs}, has_aux=True)
+            return jax.tree.leaves(pull_back(cotangents)) if cotangents else results
+
+        jaxpr = jax.make_jaxpr(vjp)(avals, cotangents)
+        return _floats(evaluate(jaxpr, [*args, *jax.tree.leaves(cotangents)]))
+
+    @jax.custom_vjp
+    def call(args: list[Any]) -> list[Any]:
+        return _floats(evaluate(eqn.params["call_jaxpr"], args))
+
+    def forward(args: list[Any]) -> Any:
+        perturbed = [any(leaf.perturbed for leaf in jax.tree.leaves(arg)) for arg in args]
+        # A dictionary's keys are static, so they carry the positions to the backward pass.
+        inputs = dict.fromkeys(i for i, flag in enumerate(perturbed) if flag)
+        args = custom_vjp_primal_tree_values(args)
+        return differentiate(args, list(inputs), {}), (args, inputs)
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[list[Any]]:
+        args, inputs = residuals
+        nonzero = {i: g for i, g in enumerate(cotangents) if not isinstance(g, SymbolicZero)}
+        gradients: list[Any] = [None] * len(args)
+        if nonzero:
+            for i, g in zip(inputs, differentiate(args, list(inputs), nonzero), strict=True):
+                gradients[i] = jax.vjp(values_of, args[i])[1](g)[0]
+        return (gradients,)
+
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call(args)
+
+
+RULES: dict[str, Callable[[Evaluate, JaxprEqn, list[Any]], Any]] = {
+    "jit": _jit,
+    "remat2": _remat,
+    "closed_call": _call,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "shard_map": _shard_map,
+    "custom_jvp_call": _custom_derivative,
+    "custom_vjp_call": _custom_derivative,
+}

@@ -1,0 +1,87 @@
+"""`quantize_params`: quantizes the weights that a function multiplies by."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.quantize import quantize
+from jaxquant.transform.discovery import find_uses
+from jaxquant.transform.tracing import is_array, path_name, split_arrays, trace
+
+FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
+
+_SECONDS_BEFORE_PROGRESS_BAR = 2
+
+
+def quantize_params(fn: Callable[..., Any], params: Any, *args: Any, format: FormatChoice) -> Any:
+    """Returns `params` with each weight of `fn(params, *args)` replaced by a `QArray`.
+
+    A weight is a float leaf of two or more axes that reaches a matrix product or a convolution.
+    It is quantized along the axes that are contracted there. `fn` is only traced, never run.
+
+    Args:
+      fn: any JAX function. Bind its keyword arguments with `functools.partial`.
+      params: any pytree. It is not changed, and leaves that are not weights are kept as they are.
+      *args: example arguments. Only their shapes and dtypes matter.
+      format: a `Format`, a name, or a function `(path, leaf)` that gives either for each weight,
+        or None to leave it in float. A path is a string such as `"layers/0/attn/q"`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
+    choose = format if callable(format) else _always(as_format(format))
+    leaves = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
+    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
+    arrays, rebuild = split_arrays(params)
+    for path, array in zip(paths, arrays, strict=True):
+        if is_qarray(array):
+            raise TypeError(
+                f"params is already quantized at {path!r}: {array}. Pass the float parameters."
+            )
+
+    # `params` is the first argument, so its arrays are the first operands.
+    candidates = [i for i, array in enumerate(arrays) if why_not_a_weight(array) is None]
+    uses = find_uses(trace(fn, (params, *args), {}), candidates)
+    if not uses:
+        warnings.warn(
+            "Nothing was quantized: no leaf of `params` reaches a matrix product in `fn`. Check "
+            "that `fn` takes its weights from its first argument.",
+            stacklevel=2,
+        )
+    formats = {i: _checked(choose(paths[i], arrays[i]), paths[i]) for i in uses}
+    chosen = {i: fmt for i, fmt in formats.items() if fmt is not None}
+
+    total = sum(arrays[i].size for i in chosen)
+    options = {"unit": " weights", "unit_scale": True, "delay": _SECONDS_BEFORE_PROGRESS_BAR}
+    with tqdm(desc="Quantizing", total=total, leave=False, **options) as progress:
+        for i, fmt in chosen.items():
+            q = quantize(arrays[i], fmt, axis=uses[i].axis, batch_dims=uses[i].batch_dims)
+            arrays[i] = jax.block_until_ready(q)  # So that one leaf's temporaries exist at a time.
+            progress.update(q.size)
+    return rebuild(arrays)
+
+
+def why_not_a_weight(leaf: Any) -> str | None:
+    """What rules this leaf out, whatever function uses it; None if nothing does."""
+    if not is_array(leaf):
+        return "not an array"
+    if jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) not in FLOAT_DTYPES:
+        return "not float32, bfloat16 or float16"
+    if len(leaf.shape) < 2:
+        return "fewer than two axes"
+    return None if leaf.size else "empty"
+
+
+def _always(fmt: Format) -> Callable[[str, Any], Format]:
+    return lambda path, leaf: fmt
+
+
+def _checked(choice: Any, path: str) -> Format | None:
+    try:
+        return None if choice is None else as_format(choice)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"For the leaf {path!r}, {error}") from None

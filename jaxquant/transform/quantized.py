@@ -1,0 +1,54 @@
+"""`quantized`: runs an unchanged function on quantized weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.ops.options import Compute, Options, checked_options
+from jaxquant.transform.axes import AxisMap
+from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.packed import PackedWeight
+from jaxquant.transform.tracing import trace
+from jaxquant.transform.weight import values_of
+
+
+def quantized(
+    fn: Callable[..., Any], *, compute: Compute = None, backend: str = "auto"
+) -> Callable[..., Any]:
+    """Returns a function like `fn` that accepts a `QArray` wherever `fn` takes a float array.
+
+    Products with a quantized weight run on the kernels, and lookups decode only the rows that they
+    take. Any other use dequantizes the weight. Wrap the result in `jax.jit` for speed.
+
+    Args:
+      fn: any JAX function. Only arrays are traced; other arguments reach it as they are.
+      compute: as in `matmul`. Products that int8 compute cannot apply to use float compute.
+      backend: as in `matmul`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
+    checked_options(compute, backend)
+
+    # Copying `__dict__` would expose a jitted function's `lower`, which knows no QArray.
+    @functools.wraps(fn, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        options = checked_options(compute, backend)  # Reads JAXQUANT_BACKEND at trace time.
+        traced = trace(fn, args, kwargs)
+        if traced.lost_updates:
+            raise ValueError(
+                f"The function changed its argument at {traced.lost_updates[0]!r}, and `quantized` "
+                "would lose that change. Return the new value instead; for Flax NNX, pass the state "
+                "from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(model, ...)`."
+            )
+        results = evaluate(traced.jaxpr, [_as_operand(a, options) for a in traced.arrays])
+        return traced.rebuild_result(map(values_of, results))
+
+    return run
+
+
+def _as_operand(array: Any, options: Options) -> Any:
+    if not is_qarray(array) or not array.size:
+        return dequantize(array)
+    return PackedWeight(array, AxisMap.identity(array.shape), (), options)

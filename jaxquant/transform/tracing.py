@@ -1,0 +1,62 @@
+"""Traces a function on the arrays among its arguments, and hands it everything else as it is."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant.formats.qarray import QArray, is_qarray
+from jaxquant.ops.explicit import float_type
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUmM"
+    return isinstance(leaf, jax.Array | QArray | jax.ShapeDtypeStruct | jax.Ref)
+
+
+def path_name(path: Any) -> str:
+    """A leaf's path as users see it, such as `"layers/0/attn/q"`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The arrays of a tree, and a function that rebuilds the tree around other arrays."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_qarray)
+    others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
+
+    def rebuild(arrays: Any) -> Any:
+        remaining = iter(arrays)
+        count = structure.num_leaves
+        return structure.unflatten(others[i] if i in others else next(remaining) for i in range(count))
+
+    return [leaf for leaf in leaves if is_array(leaf)], rebuild
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    jaxpr: Any
+    arrays: list[Any]  # The jaxpr's operands, with each QArray where it takes a float array.
+    rebuild_result: Callable[[Any], Any]
+    lost_updates: list[str]  # Paths of arguments that the function changed and did not return.
+
+
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    arrays, rebuild = split_arrays({"args": args, "kwargs": kwargs})
+    found: dict[str, Any] = {}
+
+    def on_arrays(*tracers: Any) -> list[Any]:
+        call = rebuild(tracers)
+        results, found["rebuild_result"] = split_arrays(fn(*call["args"], **call["kwargs"]))
+        kept = set(map(id, (*tracers, *results)))
+        found["lost_updates"] = [
+            path_name(path)
+            for path, leaf in jax.tree.leaves_with_path(call)
+            if isinstance(leaf, jax.core.Tracer) and id(leaf) not in kept
+        ]
+        return results
+
+    jaxpr = jax.make_jaxpr(on_arrays)(*(float_type(a) if is_qarray(a) else a for a in arrays))
+    return Traced(jaxpr, arrays, **found)
