@@ -1,0 +1,1 @@
+"""Speed as ratios from interleaved runs. `make bench` runs them all."""

@@ -1,0 +1,1 @@
+"""Models in plain JAX, and the demo that quantizes one. They need the `examples` extra."""

@@ -1,0 +1,120 @@
+"""A Llama-family language model with a KV cache, in ordinary JAX. It knows nothing of quantization.
+
+Weights are `[out, in]`, as checkpoints have them.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Params = dict[str, Any]
+Cache = list[tuple[jax.Array, jax.Array]]  # Each layer's [batch, kv_heads, length, head_dim] twice.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rotary_frequencies: tuple[float, ...]
+
+
+def empty_cache(config: Config, batch: int, length: int, dtype: Any = jnp.float32) -> Cache:
+    shape = (batch, config.kv_heads, length, config.head_dim)
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
+
+
+def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
+    """The logits after each of `tokens[batch, length]`."""
+    cache = empty_cache(config, *tokens.shape, params["norm"].dtype)
+    return _unembed(params, _hidden(params, tokens, cache, 0, config)[0], config)
+
+
+def step(
+    params: Params, tokens: jax.Array, cache: Cache, position: jax.Array | int, config: Config
+) -> tuple[jax.Array, Cache]:
+    """Appends `tokens[batch, length]` at `position`. Returns the last logits and the new cache."""
+    hidden, cache = _hidden(params, tokens, cache, position, config)
+    return _unembed(params, hidden[:, -1], config), cache
+
+
+def decode(
+    params: Params, token: jax.Array, cache: Cache, position: jax.Array, count: int, config: Config
+) -> jax.Array:
+    """The `count` likeliest tokens, one by one, after `token[batch]` stands at `position`."""
+
+    def advance(state: tuple[jax.Array, Cache], offset: jax.Array) -> tuple[Any, jax.Array]:
+        token, cache = state
+        scores, cache = step(params, token[:, None], cache, position + offset, config)
+        token = scores.argmax(-1).astype(token.dtype)
+        return (token, cache), token
+
+    return lax.scan(advance, (token, cache), jnp.arange(count))[1].T
+
+
+def _hidden(
+    params: Params, tokens: jax.Array, cache: Cache, position: jax.Array | int, config: Config
+) -> tuple[jax.Array, Cache]:
+    x = params["embedding"][tokens]
+    positions = position + jnp.arange(tokens.shape[1])
+    angles = jnp.outer(positions, jnp.array(config.rotary_frequencies, jnp.float32))
+    rotation = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    updated = []
+    for layer, past in zip(params["layers"], cache, strict=True):
+        x, present = _layer(layer, x, past, positions, rotation, config)
+        updated.append(present)
+    return x, updated
+
+
+@functools.partial(jax.jit, static_argnames="config")  # So that it is traced once for all layers.
+def _layer(
+    params: Params, x: jax.Array, past: Any, positions: jax.Array, rotation: Any, config: Config
+) -> tuple[jax.Array, Any]:
+    normed = _rms_norm(x, params["attn_norm"], config)
+    attended, present = _attention(params["attn"], normed, past, positions, rotation, config)
+    x += attended
+    normed, mlp = _rms_norm(x, params["mlp_norm"], config), params["mlp"]
+    gated = jax.nn.silu(normed @ mlp["gate"].T) * (normed @ mlp["up"].T)
+    return x + gated @ mlp["down"].T, present
+
+
+def _attention(
+    params: Params, x: jax.Array, past: Any, positions: jax.Array, rotation: Any, config: Config
+) -> tuple[jax.Array, Any]:
+    batch, length, _ = x.shape
+
+    def heads(name: str) -> jax.Array:
+        return (x @ params[name].T).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
+
+    new = _rotate(heads("k"), *rotation), heads("v")
+    keys, values = (
+        lax.dynamic_update_slice_in_dim(old, part, positions[0], axis=2)
+        for old, part in zip(past, new, strict=True)
+    )
+    queries = _rotate(heads("q"), *rotation).reshape(batch, config.kv_heads, -1, length, config.head_dim)
+    scores = jnp.einsum("bhgtd,bhsd->bhgts", queries, keys) * config.head_dim**-0.5
+    visible = jnp.arange(keys.shape[2])[None, :] <= positions[:, None]
+    weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
+    mixed = jnp.einsum("bhgts,bhsd->bthgd", weights, values).reshape(batch, length, -1)
+    return mixed @ params["o"].T, (keys, values)
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    cos, sin = cos[None, None], sin[None, None]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _rms_norm(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
+    mean_square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
+    normed = (x * lax.rsqrt(mean_square + config.norm_eps)).astype(x.dtype)
+    return normed * lax.broadcast_to_rank(gain, x.ndim)
+
+
+def _unembed(params: Params, x: jax.Array, config: Config) -> jax.Array:
+    return _rms_norm(x, params["norm"], config) @ params.get("head", params["embedding"]).T
