@@ -58,9 +58,9 @@ def load(folder: Path) -> tuple[Config, Params]:
     def layer(prefix: str) -> Params:
         return {
             "attn_norm": take(f"{prefix}.input_layernorm"),
-            "attn": {name: take(f"{prefix}.self_attn.{name}_proj") for name in "qkvo"},
+            "attn": {name: take(f"{prefix}.self_attn.{name}_proj").T for name in "qkvo"},
             "mlp_norm": take(f"{prefix}.post_attention_layernorm"),
-            "mlp": {name: take(f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down")},
+            "mlp": {name: take(f"{prefix}.mlp.{name}_proj").T for name in ("gate", "up", "down")},
         }
 
     params = {

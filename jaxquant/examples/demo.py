@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.report:
         print(jq.report(params, qparams))
     compute = None if options.compute == "float" else options.compute
-    weight = qparams["layers"][0]["mlp"]["up"].T
+    weight = qparams["layers"][0]["mlp"]["up"]
     print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
 
     models = {

@@ -1,6 +1,6 @@
 """A Llama-family language model with a KV cache, in ordinary JAX. It knows nothing of quantization.
 
-Weights are `[out, in]`, as checkpoints have them.
+Linear weights are `[in, out]`. With one row, XLA:CPU runs `x @ w` three times as fast as `x @ w.T`.
 """
 
 import dataclasses
@@ -79,8 +79,8 @@ def _layer(
     attended, present = _attention(params["attn"], normed, past, positions, rotation, config)
     x += attended
     normed, mlp = _rms_norm(x, params["mlp_norm"], config), params["mlp"]
-    gated = jax.nn.silu(normed @ mlp["gate"].T) * (normed @ mlp["up"].T)
-    return x + gated @ mlp["down"].T, present
+    gated = jax.nn.silu(normed @ mlp["gate"]) * (normed @ mlp["up"])
+    return x + gated @ mlp["down"], present
 
 
 def _attention(
@@ -89,19 +89,21 @@ def _attention(
     batch, length, _ = x.shape
 
     def heads(name: str) -> jax.Array:
-        return (x @ params[name].T).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
+        return (x @ params[name]).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
 
     new = _rotate(heads("k"), *rotation), heads("v")
     keys, values = (
         lax.dynamic_update_slice_in_dim(old, part, positions[0], axis=2)
         for old, part in zip(past, new, strict=True)
     )
-    queries = _rotate(heads("q"), *rotation).reshape(batch, config.kv_heads, -1, length, config.head_dim)
-    scores = jnp.einsum("bhgtd,bhsd->bhgts", queries, keys) * config.head_dim**-0.5
-    visible = jnp.arange(keys.shape[2])[None, :] <= positions[:, None]
-    weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
-    mixed = jnp.einsum("bhgts,bhsd->bthgd", weights, values).reshape(batch, length, -1)
-    return mixed @ params["o"].T, (keys, values)
+    # The query heads that share a key head are stacked as rows, so the cache is read as it lies.
+    queries = _rotate(heads("q"), *rotation).reshape(batch, config.kv_heads, -1, config.head_dim)
+    scores = queries @ keys.mT * config.head_dim**-0.5
+    rows = jnp.tile(positions, queries.shape[2] // length)
+    visible = jnp.arange(keys.shape[2])[None, :] <= rows[:, None]
+    mixed = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf)) @ values
+    mixed = mixed.reshape(batch, -1, length, config.head_dim).swapaxes(1, 2)
+    return mixed.reshape(batch, length, -1) @ params["o"], (keys, values)
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
@@ -117,4 +119,5 @@ def _rms_norm(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
 
 
 def _unembed(params: Params, x: jax.Array, config: Config) -> jax.Array:
-    return _rms_norm(x, params["norm"], config) @ params.get("head", params["embedding"]).T
+    table = params.get("head", params["embedding"])
+    return jnp.einsum("...d,vd->...v", _rms_norm(x, params["norm"], config), table)

@@ -40,6 +40,12 @@ def unpack(codes: jax.Array, bits: int) -> jax.Array:
     return ((words >> shifts) & 15).reshape(*rows, chunks, CHUNK)
 
 
+def unpack_planes(codes: jax.Array, bits: int) -> list[jax.Array]:
+    """The int32 levels at each place within a word, each shaped as `codes`."""
+    words = codes.astype(jnp.int32)
+    return [words + 128] if bits == 8 else [(words >> 4 * nibble) & 15 for nibble in range(4)]
+
+
 def resize(a: jax.Array, length: int, mode: str = "constant") -> jax.Array:
     """Cuts or pads the last axis to `length`."""
     if a.shape[-1] >= length:

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxquant.formats.format import Format, element_of
-from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.format import Format, element_of, group_length
+from jaxquant.formats.packing import CHUNK, weights_per_word
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +123,11 @@ def padded_depth_of(q: QArray) -> int:
 def depth_of(q: QArray) -> int:
     """The weights in one channel: the product of the grouped axes."""
     return padded_depth_of(q) - q.layout.padding
+
+
+def groups_fill_chunks(q: QArray) -> bool:
+    """Whether all the weights of each chunk share a scale, as the fast kernels need."""
+    return q.scales.shape[-1] == 1 or group_length(q.format, depth_of(q)) % CHUNK == 0
 
 
 def stack_ndim(q: QArray) -> int:

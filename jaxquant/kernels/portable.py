@@ -1,20 +1,23 @@
 """The jnp back end, which takes every format on every platform."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats.dequantize import decode
+from jaxquant.formats.dequantize import decode, look_up
 from jaxquant.formats.format import element_of, group_length
-from jaxquant.formats.packing import merge_groups, resize, split_groups
-from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of
+from jaxquant.formats.packing import CHUNK, merge_groups, resize, split_groups, unpack_planes
+from jaxquant.formats.qarray import QArray, depth_of, groups_fill_chunks, padded_depth_of
+from jaxquant.formats.scales import decode_scales
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.tiles import map_tiles, sum_tiles
 
 _GEMV_ROWS = 2
+_FEW_ROWS = 64
 
 
 def refusal(q: QArray, product: Product) -> str | None:
@@ -24,7 +27,7 @@ def refusal(q: QArray, product: Product) -> str | None:
 def describe(rows: int, q: QArray, product: Product, platform: str) -> str:
     if platform != "cpu":
         return "decode, then dot"
-    return "fused GEMV" if _is_gemv(rows, product) else "decode and dot, tile by tile"
+    return "fused GEMV" if _is_gemv(rows, q, product) else "decode and dot, tile by tile"
 
 
 def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
@@ -76,18 +79,51 @@ def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     weights = tile_weights(len(x), q)
     if product.transposed:
         return sum_tiles(lambda tile, part: _dot(part.T, tile, product), q, weights, x.T)
-    if _is_gemv(len(x), product):
+    if _is_gemv(len(x), q, product):
         return map_tiles(lambda tile: _gemv(x, tile, product), q, weights).T
     return map_tiles(lambda tile: _dot(x, tile, product).T, q, weights).T
 
 
 def tile_weights(rows: int, q: QArray) -> int:
-    return 1 << 20 if rows <= 64 else 1 << 22
+    """Enough to outweigh a step's overhead and the rereading of x, and a small part of a large q."""
+    if rows > _FEW_ROWS:
+        return max(1 << 20, 256 * padded_depth_of(q))
+    return min(1 << 21, max(1 << 15, q.size // 8))
 
 
-def _is_gemv(rows: int, product: Product) -> bool:
-    return rows <= _GEMV_ROWS and not product.transposed
+def _is_gemv(rows: int, q: QArray, product: Product) -> bool:
+    return rows <= _GEMV_ROWS and not product.transposed and groups_fill_chunks(q)
 
 
 def _gemv(x: jax.Array, q: QArray, product: Product) -> jax.Array:
-    return _dot(x, q, product).T
+    """Sums each word's products in the same loop that unpacks it. Returns `[channels, rows]`."""
+    element = element_of(q.format)
+    depth = padded_depth_of(q)
+    group = group_length(q.format, depth)
+    run = math.gcd(group, depth)  # The inner loop, which is faster the longer it is.
+    planes = unpack_planes(q.codes, element.bits)
+    x = x.reshape(len(x), -1, len(planes), CHUNK // len(planes)).transpose(2, 0, 1, 3)
+    x = x.reshape(len(planes), x.shape[1], 1, -1)
+
+    def by_run(a: jax.Array) -> jax.Array:
+        return a.reshape(*a.shape[:-1], -1, run // len(planes))
+
+    def per_run(per_group: jax.Array) -> jax.Array:
+        return resize(jnp.repeat(per_group, group // run, axis=-1), depth // run)[None, ..., None]
+
+    def dot(values: list[jax.Array]) -> jax.Array:
+        return by_run(functools.reduce(jnp.add, (v[None] * x[i] for i, v in enumerate(values))))
+
+    if element.table:
+        sums = dot([look_up(_table(q, product) or element.table, plane) for plane in planes])
+    else:
+        zero = 0 if q.format.offset == "float" else element.middle
+        sums = dot([(plane - zero).astype(jnp.float32) for plane in planes])
+    scales = per_run(decode_scales(q))
+    sums *= scales
+    if q.offsets is not None:
+        offsets = per_run(q.offsets.astype(jnp.float32))
+        bias = offsets if q.format.offset == "float" else (element.middle - offsets) * scales
+        sums += bias * by_run(x.sum(0))
+    # This changes nothing, but stops XLA from moving the sums above into the much slower reduction.
+    return lax.reduce_precision(lax.collapse(sums, 2), 8, 23).sum(-1).T

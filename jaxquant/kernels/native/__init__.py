@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import QArray, depth_of
+from jaxquant.formats.qarray import QArray, groups_fill_chunks
 from jaxquant.formats.scales import dynamic_tree
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.native import library
@@ -17,7 +17,7 @@ _GEMV_ROWS = 3  # kGemvRows in gemv.h
 
 
 def refusal(q: QArray, product: Product) -> str | None:
-    if q.scales.shape[-1] > 1 and group_length(q.format, depth_of(q)) % CHUNK:
+    if not groups_fill_chunks(q):
         return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"
     return library.load_failure()
 

@@ -8,6 +8,7 @@ JQ_INLINE __m256i Broadcast(const int32_t* step) { return _mm256_set1_epi32(*ste
 
 // Float compute: a step is one weight, already scaled.
 struct FloatArithmetic {
+  using Sum = __m256;
   static constexpr bool kInteger = false;
   static constexpr int kChunkSteps = 32;
   static constexpr int kTileRows = 6;
@@ -26,13 +27,13 @@ struct FloatArithmetic {
     });
   }
 
-  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    return _mm256_castps_si256(
-        _mm256_fmadd_ps(_mm256_castsi256_ps(w), _mm256_castsi256_ps(x), _mm256_castsi256_ps(sum)));
+  static JQ_INLINE __m256 Accumulate(__m256 sum, __m256i w, __m256i x) {
+    return _mm256_fmadd_ps(_mm256_castsi256_ps(w), _mm256_castsi256_ps(x), sum);
   }
 };
 
 struct IntegerArithmetic {
+  using Sum = __m256i;
   static constexpr bool kInteger = true;
 
   template <class Codes>
@@ -54,10 +55,8 @@ struct NibbleArithmetic : IntegerArithmetic {
     Int4Codes::ForEachQuad(chunk, stride, use);
   }
 
-  static JQ_INLINE __m256i Multiply(__m256i w, __m256i x) { return _mm256_maddubs_epi16(w, x); }
-
   static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    sum = _mm256_add_epi16(sum, Multiply(w, x));
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
     KeepInRegister(sum);
     return sum;
   }

@@ -161,7 +161,7 @@ class TableCodes {
 class Panels {
  public:
   Panels(const Weights& w, int64_t matrix)
-      : w_(w), codes_(w.codes + matrix * w.channels * w.row_bytes()) {}
+      : w_(w), codes_(w.rows(matrix)) {}
 
   // A panel that passes the last channel is served from a padded copy.
   const uint8_t* At(int64_t channel) {

@@ -4,12 +4,11 @@
 
 namespace jaxquant {
 
-// Sums the products of `steps` steps into a tile of Rows x 16.
-template <class Arithmetic, int Rows>
-JQ_INLINE void Accumulate(const __m256i* w, const int32_t* x, int64_t steps,
-                          __m256i (&sums)[Rows][2]) {
+// Adds the products of one chunk to a tile of Rows x 16.
+template <class Arithmetic, int Rows, class Sum>
+JQ_INLINE void Accumulate(const __m256i* w, const int32_t* x, Sum (&sums)[Rows][2]) {
 #pragma GCC unroll 8
-  for (int64_t step = 0; step < steps; ++step) {
+  for (int64_t step = 0; step < Arithmetic::kChunkSteps; ++step) {
     const __m256i left = w[2 * step], right = w[2 * step + 1];
     Unroll<Rows>([&](auto r) JQ_LAMBDA {
       const __m256i value = Broadcast(x + r * kBlockSteps + step);
@@ -26,22 +25,25 @@ struct Strip {
   // For int8 compute: the first span, how many more its group has, and each half's first group.
   int64_t span, spans_left;
   const float* groups[2];
+  Lookahead next;
 };
 
 // Adds one strip's products to tile[Rows][16].
 template <int Rows>
-void AddTile(const Strip& strip, const Activations<FloatArithmetic>& x, int64_t row, float* tile) {
-  __m256i sums[Rows][2] = {};
-  Accumulate<FloatArithmetic>(strip.steps, x.Steps(row, strip.first_chunk),
-                              (strip.end_chunk - strip.first_chunk) * kChunk, sums);
-  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA {
-    float* out = tile + i * kLanes;
-    _mm256_store_ps(out, _mm256_add_ps(_mm256_load_ps(out), _mm256_castsi256_ps(sums[i / 2][i % 2])));
-  });
+void AddTile(Strip& strip, const Activations<FloatArithmetic>& x, int64_t row, float* tile) {
+  __m256 sums[Rows][2];
+  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { sums[i / 2][i % 2] = _mm256_load_ps(tile + i * kLanes); });
+  const __m256i* w = strip.steps;
+  const int32_t* steps = x.Steps(row, strip.first_chunk);
+  for (int64_t c = strip.first_chunk; c < strip.end_chunk; ++c, w += 2 * kChunk, steps += kChunk) {
+    strip.next.Step();
+    Accumulate<FloatArithmetic>(w, steps, sums);
+  }
+  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { _mm256_store_ps(tile + i * kLanes, sums[i / 2][i % 2]); });
 }
 
 template <int Rows, class Arithmetic>
-void AddTile(const Strip& strip, const Activations<Arithmetic>& x, int64_t row, float* tile) {
+void AddTile(Strip& strip, const Activations<Arithmetic>& x, int64_t row, float* tile) {
   constexpr int kSteps = Arithmetic::kChunkSteps;
   const __m256i* w = strip.steps;
   const int32_t* steps = x.Steps(row, strip.first_chunk);
@@ -49,15 +51,16 @@ void AddTile(const Strip& strip, const Activations<Arithmetic>& x, int64_t row, 
   for (int64_t c = strip.first_chunk, span = strip.span; c < strip.end_chunk; ++span) {
     __m256i dots[Rows][2] = {};
     for (const int64_t end = std::min(strip.end_chunk, c + x.span_chunks); c < end; ++c) {
+      strip.next.Step();
       if constexpr (Arithmetic::kNarrowSums) {
         __m256i sums[Rows][2] = {};
-        Accumulate<Arithmetic>(w, steps, kSteps, sums);
+        Accumulate<Arithmetic>(w, steps, sums);
         Unroll<2 * Rows>([&](auto i) JQ_LAMBDA {
           __m256i& dot = dots[i / 2][i % 2];
           dot = _mm256_add_epi32(dot, Arithmetic::Widen(sums[i / 2][i % 2]));
         });
       } else {
-        Accumulate<Arithmetic>(w, steps, kSteps, dots);
+        Accumulate<Arithmetic>(w, steps, dots);
       }
       w += 2 * kSteps, steps += kSteps;
     }
@@ -83,11 +86,12 @@ void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, i
   alignas(kCacheLine) __m256i steps[2 * kBlockSteps];
 
   for (int64_t chunk = 0; chunk < x.chunks; chunk += x.kBlockChunks) {
-    Strip strip{steps, chunk, std::min(x.chunks, chunk + x.kBlockChunks), 0, 0, {}};
+    Strip strip{steps, chunk, std::min(x.chunks, chunk + x.kBlockChunks), 0, 0, {}, {}};
     strip.span = chunk / x.span_chunks;
     strip.spans_left = x.group_spans - strip.span % x.group_spans;
     for (int64_t s = 0; s < strips; ++s) {
       decoder.Decode(s, chunk, strip.end_chunk, steps);
+      strip.next = decoder.After(s, chunk, strip.end_chunk);
       if constexpr (Arithmetic::kInteger) {
         const int64_t group = strip.span / x.group_spans * 2 * kLanes;
         for (int half = 0; half < 2; ++half) strip.groups[half] = decoder.Groups(2 * s + half) + group;
@@ -98,6 +102,7 @@ void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, i
           AddTile<decltype(tile_rows)::value>(strip, x, row + r, tile);
         });
       }
+      strip.next.Finish();
     }
   }
 

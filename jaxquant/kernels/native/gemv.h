@@ -4,6 +4,7 @@
 namespace jaxquant {
 
 constexpr int kGemvRows = 3;
+constexpr int64_t kLeastPrefetchBytes = 4096;
 
 // Computes `Rows` rows of eight channels. `groups` is as Scales::DecodePanel writes it.
 template <class Arithmetic, int Rows, class Codes>
@@ -12,13 +13,14 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
   // A float sum takes four cycles, so keep several going. An integer sum takes one.
   constexpr int kChains = Arithmetic::kInteger ? 1 : Rows == 1 ? 4 : 2;
   constexpr int64_t kPanelChunkBytes = kLanes * Codes::kChunkBytes;
-  __m256i sums[Rows][kChains] = {};
+  const int64_t ahead = std::max(kLanes * stride, kLeastPrefetchBytes);
+  typename Arithmetic::Sum sums[Rows][kChains] = {};
   for (int64_t c = 0, span = 0, left = x.group_spans; c < x.chunks; ++span) {
     __m256i dots[Rows] = {};
     for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
       // Eight short rows defeat the hardware prefetcher, so fetch the next panel, in order.
       Unroll<kPanelChunkBytes / kCacheLine>([&](auto line) JQ_LAMBDA {
-        Prefetch(panel, kLanes * stride + c * kPanelChunkBytes + line * kCacheLine);
+        Prefetch(panel, ahead + c * kPanelChunkBytes + line * kCacheLine);
       });
       const int32_t* steps = x.Steps(row, c);
       int turn = 0;
@@ -46,7 +48,7 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
   }
   if constexpr (!Arithmetic::kInteger) {
     Unroll<Rows * kChains>([&](auto i) JQ_LAMBDA {
-      total[i % Rows] = _mm256_add_ps(total[i % Rows], _mm256_castsi256_ps(sums[i % Rows][i / Rows]));
+      total[i % Rows] = _mm256_add_ps(total[i % Rows], sums[i % Rows][i / Rows]);
     });
   }
 }

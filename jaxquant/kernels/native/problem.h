@@ -41,6 +41,7 @@ struct Weights {
 
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
   int64_t row_bytes() const { return chunks() * kChunk * bits / 8; }
+  const uint8_t* rows(int64_t matrix) const { return codes + matrix * channels * row_bytes(); }
 };
 
 struct Problem {

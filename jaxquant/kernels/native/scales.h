@@ -51,40 +51,35 @@ class Scales {
         unit_(unit) {}
 
   void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
-    const int64_t stored = w_.per_tensor ? 1 : count;
-    if (w_.per_tensor) first = 0;
-    if (w_.scales.type == Type::kByte) {
-      DecodeDoubleQuantized(first, stored, scale);
-    } else {
-      LoadRange(w_.scales, matrix_ * count_ + first, stored, scale);
+    Read(w_.scales, first, count, scale);
+    if (has_offsets()) Read(w_.offsets, first, count, bias);
+    for (int64_t i = 0; i < count; ++i) {
+      scale[i] *= unit_;
+      bias[i] = w_.offsets.type == Type::kByte ? -bias[i] * scale[i]
+                : has_offsets()                ? bias[i]
+                                               : -zero_ * scale[i];
     }
-    if (w_.offsets.type == Type::kAbsent) {
-      for (int64_t i = 0; i < stored; ++i) bias[i] = -zero_ * (scale[i] *= unit_);
-    } else {
-      LoadRange(w_.offsets, matrix_ * count_ + first, stored, bias);
-      if (w_.offsets.type == Type::kByte) {
-        for (int64_t i = 0; i < stored; ++i) bias[i] *= -scale[i];
-      }
-    }
-    for (int64_t i = stored; i < count; ++i) scale[i] = scale[0], bias[i] = bias[0];
   }
 
   // Writes [groups][scale or bias][kLanes] for the eight channels from `channel` on, with zeros
   // for those past the last. `staging` holds StagingSize() floats.
   void DecodePanel(int64_t channel, float* staging, float* out) const {
-    const int64_t groups = w_.groups, half = StagingSize() / 2;
-    const int64_t count = std::clamp<int64_t>(w_.channels - channel, 0, kLanes) * groups;
-    if (count) Decode(channel * groups, count, staging, staging + half);
-    for (int part = 0; part < 2; ++part) {
-      float* flat = staging + part * half;
-      std::fill(flat + count, flat + half, 0.0f);
-      for (int64_t g = 0; g < groups; g += 4) {
-        __m256i columns[4];
-        LoadTransposed(flat + g, groups * sizeof(float), columns);
-        Unroll<4>([&](auto i) JQ_LAMBDA {
-          _mm256_store_ps(out + ((g + i) * 2 + part) * kLanes, _mm256_castsi256_ps(columns[i]));
-        });
-      }
+    const int64_t groups = w_.groups, stride = groups * sizeof(float);
+    const float* scales = Stage(w_.scales, channel, staging);
+    const float* offsets = has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
+    const bool zero_points = w_.offsets.type == Type::kByte;
+    const __m256 unit = _mm256_set1_ps(unit_), zero = _mm256_set1_ps(zero_);
+    for (int64_t g = 0; g < groups; g += 4, out += 8 * kLanes) {
+      __m256i scale_words[4], offset_words[4] = {};
+      LoadTransposed(scales + g, stride, scale_words);
+      if (offsets) LoadTransposed(offsets + g, stride, offset_words);
+      Unroll<4>([&](auto i) JQ_LAMBDA {
+        const __m256 scale = _mm256_mul_ps(_mm256_castsi256_ps(scale_words[i]), unit);
+        __m256 bias = offsets ? _mm256_castsi256_ps(offset_words[i]) : zero;
+        if (zero_points || !offsets) bias = _mm256_fnmadd_ps(bias, scale, _mm256_setzero_ps());
+        _mm256_store_ps(out + 2 * i * kLanes, scale);
+        _mm256_store_ps(out + (2 * i + 1) * kLanes, bias);
+      });
     }
   }
 
@@ -93,6 +88,36 @@ class Scales {
   int64_t PanelSize() const { return CeilDiv(w_.groups, 4) * 4 * 2 * kLanes; }
 
  private:
+  bool has_offsets() const { return w_.offsets.type != Type::kAbsent; }
+
+  // `values` is the scales or the offsets.
+  void Read(const Values& values, int64_t first, int64_t count, float* out) const {
+    const int64_t stored = w_.per_tensor ? 1 : count;
+    if (w_.per_tensor) first = 0;
+    if (&values == &w_.scales && values.type == Type::kByte) {
+      DecodeDoubleQuantized(first, stored, out);
+    } else {
+      LoadRange(values, matrix_ * count_ + first, stored, out);
+    }
+    std::fill(out + stored, out + count, out[0]);
+  }
+
+  // One panel's values as floats, with at least four more after them. Most need no copy.
+  JQ_INLINE const float* Stage(const Values& values, int64_t channel, float* staging) const {
+    const int64_t first = channel * w_.groups, whole = kLanes * w_.groups;
+    const int64_t size = values.type == Type::kFloat32 ? 4 : values.type == Type::kByte ? 1 : 2;
+    for (int64_t ahead = 0; ahead < whole * size; ahead += kCacheLine) {
+      Prefetch(values.data, (matrix_ * count_ + first + 2 * whole) * size + ahead);
+    }
+    if (values.type == Type::kFloat32 && first + whole + 4 <= count_) {
+      return static_cast<const float*>(values.data) + matrix_ * count_ + first;
+    }
+    const int64_t count = std::clamp<int64_t>(w_.channels - channel, 0, kLanes) * w_.groups;
+    if (count) Read(values, first, count, staging);
+    std::fill(staging + count, staging + whole + 4, 0.0f);
+    return staging;
+  }
+
   void DecodeDoubleQuantized(int64_t first, int64_t count, float* __restrict out) const {
     const uint8_t* codes = static_cast<const uint8_t*>(w_.scales.data) + matrix_ * count_ + first;
     const int64_t first_block = matrix_ * CeilDiv(count_, w_.block);

@@ -31,8 +31,11 @@ JQ_INLINE void WithConstant(int64_t n, F&& f) {
 JQ_INLINE void KeepInRegister(__m256i& v) { asm("" : "+x"(v)); }
 
 // Takes an offset, since the address may lie past the buffer, where a pointer may not point.
+// A locality of 3 fetches into L1, and 2 into L2.
+template <int Locality = 3>
 JQ_INLINE void Prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
 }
 
 JQ_INLINE __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
