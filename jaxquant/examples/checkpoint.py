@@ -12,6 +12,8 @@ import safetensors.flax
 
 from jaxquant.examples.llama import Config, Params
 
+_WEIGHTS = "model*.safetensors"
+
 # Settings that the model has no code for, with the one value that it takes.
 _REQUIRED = {
     "model_type": "llama",
@@ -28,7 +30,7 @@ def locate(model: str) -> Path:
         return Path(model)
     if Path(model).is_absolute() or model.startswith("."):
         raise FileNotFoundError(f"There is no folder {model}.")
-    wanted = ["config.json", "tokenizer.json", "model*.safetensors"]
+    wanted = ["config.json", "tokenizer.json", _WEIGHTS]
     return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
 
 
@@ -38,45 +40,72 @@ def load(folder: Path) -> tuple[Config, Params]:
     try:
         settings = json.loads(path.read_bytes())
         config = _config(settings)
+        width, hidden, vocabulary = (
+            settings[name] for name in ("hidden_size", "intermediate_size", "vocab_size")
+        )
     except KeyError as error:
         raise ValueError(f"{path} lacks the setting {error}.") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{path}: {error}") from None
+    queries, keys = (
+        n * config.head_dim for n in (settings["num_attention_heads"], config.kv_heads)
+    )
+    attention = {
+        "q": (queries, width),
+        "k": (keys, width),
+        "v": (keys, width),
+        "o": (width, queries),
+    }
+    mlp = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    tensors = _read_tensors(folder)
 
-    tensors: dict[str, jax.Array] = {}
-    for file in sorted(folder.glob("*.safetensors")):
+    def take(name: str, *shape: int) -> jax.Array:
+        if (tensor := tensors.pop(f"{name}.weight", None)) is None:
+            raise ValueError(f"No safetensors file in {folder} holds {name}.weight.")
+        if tensor.shape != shape:
+            raise ValueError(f"{name}.weight has shape {tensor.shape}, but {path} needs {shape}.")
+        return tensor.astype(jnp.float32)
+
+    def linears(prefix: str, shapes: dict[str, tuple[int, int]]) -> Params:
+        return {name: take(f"{prefix}.{name}_proj", *shape).T for name, shape in shapes.items()}
+
+    def layer(prefix: str) -> Params:
+        return {
+            "attn_norm": take(f"{prefix}.input_layernorm", width),
+            "attn": linears(f"{prefix}.self_attn", attention),
+            "mlp_norm": take(f"{prefix}.post_attention_layernorm", width),
+            "mlp": linears(f"{prefix}.mlp", mlp),
+        }
+
+    params = {
+        "embedding": take("model.embed_tokens", vocabulary, width),
+        "layers": [layer(f"model.layers.{i}") for i in range(config.layers)],
+        "norm": take("model.norm", width),
+    }
+    if not settings.get("tie_word_embeddings", False):
+        params["head"] = take("lm_head", vocabulary, width)
+    # Some checkpoints also store the tied head and the rotary frequencies, which add nothing.
+    if unused := sorted(n for n in tensors if not n.endswith(("lm_head.weight", "inv_freq"))):
+        raise ValueError(f"The model that {path} describes has no use for {unused[0]}.")
+    return config, params
+
+
+def _read_tensors(folder: Path) -> dict[str, jax.Array]:
+    tensors = {}
+    for file in sorted(folder.glob(_WEIGHTS)):
         try:
             tensors.update(safetensors.flax.load_file(file))
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file}: {error}") from None
-
-    def take(name: str) -> jax.Array:
-        if f"{name}.weight" not in tensors:
-            raise ValueError(f"No safetensors file in {folder} holds {name}.weight.")
-        return tensors.pop(f"{name}.weight").astype(jnp.float32)
-
-    def layer(prefix: str) -> Params:
-        return {
-            "attn_norm": take(f"{prefix}.input_layernorm"),
-            "attn": {name: take(f"{prefix}.self_attn.{name}_proj").T for name in "qkvo"},
-            "mlp_norm": take(f"{prefix}.post_attention_layernorm"),
-            "mlp": {name: take(f"{prefix}.mlp.{name}_proj").T for name in ("gate", "up", "down")},
-        }
-
-    params = {
-        "embedding": take("model.embed_tokens"),
-        "layers": [layer(f"model.layers.{i}") for i in range(config.layers)],
-        "norm": take("model.norm"),
-    }
-    if not settings.get("tie_word_embeddings", False):
-        params["head"] = take("lm_head")
-    return config, params
+    return tensors
 
 
 def _config(settings: dict[str, Any]) -> Config:
     for name, value in _REQUIRED.items():
         if settings.get(name, value) != value:
-            raise ValueError(f"{name} is {settings[name]!r}, and this example takes only {value!r}.")
+            raise ValueError(
+                f"{name} is {settings[name]!r}, and this example takes only {value!r}."
+            )
     heads = settings["num_attention_heads"]
     head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
     return Config(

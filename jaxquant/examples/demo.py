@@ -67,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     models = {
         "float32": measure.Model(config, params),
-        fmt.element: measure.Model(config, qparams, functools.partial(jq.quantized, compute=compute)),
+        fmt.element: measure.Model(
+            config, qparams, functools.partial(jq.quantized, compute=compute)
+        ),
     }
     decoders = []
     for name, model in models.items():
@@ -79,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("\nMeasuring speed and accuracy...\n", flush=True)
     speeds = [options.tokens / s for s in measure.median_seconds(decoders, _TIMING_ROUNDS)]
     sizes = [sum(a.nbytes for a in jax.tree.leaves(m.params)) / 1e6 for m in models.values()]
-    _print_table(fmt.element, sizes, speeds, measure.compare(*models.values(), windows))
+    accuracy = measure.compare(models["float32"], models[fmt.element], windows)
+    _print_table(fmt.element, sizes, speeds, accuracy)
     print(f"\nAccuracy is over {windows.size} tokens of {options.text or 'a built-in paragraph'}.")
 
 
@@ -91,7 +94,9 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(prog="python -m jaxquant.examples.demo", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)")
+    add(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)"
+    )
     add("--format", default="int4", help="int4, nf4 or int8 (%(default)s)")
     add(
         "--group-size",

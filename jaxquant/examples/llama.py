@@ -31,7 +31,8 @@ def empty_cache(config: Config, batch: int, length: int, dtype: Any = jnp.float3
 
 def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
     """The logits after each of `tokens[batch, length]`."""
-    cache = empty_cache(config, *tokens.shape, params["norm"].dtype)
+    batch, length = tokens.shape
+    cache = empty_cache(config, batch, length, params["norm"].dtype)
     return _unembed(params, _hidden(params, tokens, cache, 0, config)[0], config)
 
 

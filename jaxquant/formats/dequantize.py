@@ -18,6 +18,7 @@ from jaxquant.formats.qarray import (
     padded_depth_of,
 )
 from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.validate import validate
 
 
 def dequantize(tree: Any) -> Any:
@@ -30,13 +31,16 @@ def dequantize(tree: Any) -> Any:
 
 @jax.jit
 def _dequantize(q: QArray) -> jax.Array:
+    validate(q)
     values = decode(q)
     # A weight near the dtype's limit may round past it. Only a broken scale may give infinity.
     largest = float(jnp.finfo(q.dtype).max)
     sound = jnp.isfinite(decode_scales(q))
     if q.offsets is not None:
         sound &= jnp.isfinite(q.offsets)
-    values = jnp.where(spread(sound, q) & jnp.isinf(values.astype(q.dtype)), largest * jnp.sign(values), values)
+    values = jnp.where(
+        spread(sound, q) & jnp.isinf(values.astype(q.dtype)), largest * jnp.sign(values), values
+    )
     order = kept_axes(q) + grouped_axes(q)
     rows = merge_groups(values.astype(q.dtype), depth_of(q))
     return rows.reshape([q.shape[a] for a in order]).transpose(np.argsort(order).tolist())

@@ -44,7 +44,9 @@ def quantize(
         By default, those before both `axis` and the last two.
     """
     if isinstance(w, QArray):
-        raise TypeError(f"w is already quantized: {w}. To change its format, `dequantize` it first.")
+        raise TypeError(
+            f"w is already quantized: {w}. To change its format, `dequantize` it first."
+        )
     if not isinstance(w, jax.Array | np.ndarray | np.generic | float):
         raise TypeError(
             f"w must be an array, not {type(w).__name__}. For a tree, use `quantize_params`."
@@ -96,8 +98,8 @@ def _checked_batch_dims(batch_dims: Any, axes: tuple[int, ...], shape: tuple[int
     if is_integer(batch_dims) and 0 <= batch_dims <= most:
         return int(batch_dims)
     raise ValueError(
-        f"batch_dims={batch_dims!r} is not allowed for shape {shape} and axis={axes}; stacking axes "
-        f"come before `axis`, so use an integer from 0 to {most}."
+        f"batch_dims={batch_dims!r} is not allowed for shape {shape} and axis={axes}; stacking "
+        f"axes come before `axis`, so use an integer from 0 to {most}."
     )
 
 

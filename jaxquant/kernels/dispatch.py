@@ -65,6 +65,8 @@ def run(x: jax.Array, q: QArray, product: Product, backend: str) -> jax.Array:
     names = {platform: name for platform, name in names.items() if name != "jnp"}
     if backend in ("auto", "jnp"):
         names["default"] = "jnp"
-    branches = {key: functools.partial(BACKENDS[n].run, product=product) for key, n in names.items()}
+    branches = {
+        key: functools.partial(BACKENDS[n].run, product=product) for key, n in names.items()
+    }
     y = lax.platform_dependent(x, q, **branches)
     return y.reshape(*x.shape[:batch], *rows, y.shape[-1])

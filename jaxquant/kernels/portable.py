@@ -80,12 +80,12 @@ def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     if product.transposed:
         return sum_tiles(lambda tile, part: _dot(part.T, tile, product), q, weights, x.T)
     if _is_gemv(len(x), q, product):
-        return map_tiles(lambda tile: _gemv(x, tile, product), q, weights).T
+        return map_tiles(lambda tile: _gemv(x, tile, product), q, weights // len(x)).T
     return map_tiles(lambda tile: _dot(x, tile, product).T, q, weights).T
 
 
 def tile_weights(rows: int, q: QArray) -> int:
-    """Enough to outweigh a step's overhead and the rereading of x, and a small part of a large q."""
+    """Enough to outweigh a step's overhead and rereading x, yet a small part of a large q."""
     if rows > _FEW_ROWS:
         return max(1 << 20, 256 * padded_depth_of(q))
     return min(1 << 21, max(1 << 15, q.size // 8))

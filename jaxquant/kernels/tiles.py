@@ -15,7 +15,9 @@ from jaxquant.formats.rearrange import with_channel_scales
 _BANDS = 8
 
 
-def map_tiles(fn: Callable[..., jax.Array], q: QArray, weights: int, *others: jax.Array) -> jax.Array:
+def map_tiles(
+    fn: Callable[..., jax.Array], q: QArray, weights: int, *others: jax.Array
+) -> jax.Array:
     """Concatenates `fn(tile, *parts)` along its first axis, which is the tile's channels.
 
     A tile has about `weights` weights. Each of `others` has the channels as its first axis.
@@ -35,7 +37,7 @@ def map_tiles(fn: Callable[..., jax.Array], q: QArray, weights: int, *others: ja
 
 
 def sum_tiles(fn: Callable[..., jax.Array], q: QArray, weights: int, other: jax.Array) -> jax.Array:
-    """Sums `fn(tile, part)`, which must be linear in `part`. The arguments are as in `map_tiles`."""
+    """Sums `fn(tile, part)`, which must be linear in `part`. See `map_tiles` for the rest."""
     tiling = _Tiling(q, weights, (other,))
     if tiling.count == 1:
         return fn(q, other)

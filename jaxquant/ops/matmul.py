@@ -15,6 +15,7 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import float_dtype
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import as_matrices
+from jaxquant.formats.validate import validate
 from jaxquant.kernels import dispatch
 from jaxquant.ops.contraction import Contraction, plan
 from jaxquant.ops.explicit import explicit_mesh, float_type, with_result_sharding
@@ -64,9 +65,11 @@ def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -
     weight = x if call.weight_first else q
     if call.contraction is None:
         return f"dequantize, then multiply, because {_misaligned(weight, call.axis)}."
-    is_concrete = isinstance(weight.codes, jax.Array) and not isinstance(weight.codes, jax.core.Tracer)
+    is_concrete = isinstance(weight.codes, jax.Array) and not isinstance(
+        weight.codes, jax.core.Tracer
+    )
     platform = next(iter(weight.codes.devices())).platform if is_concrete else jax.default_backend()
-    matrices = jax.eval_shape(lambda w: as_matrices(w, call.contraction.batch), weight)
+    matrices = jax.eval_shape(functools.partial(as_matrices, batch=call.contraction.batch), weight)
     product = call.contraction.product(compute)
     name, why = dispatch.choose(options.backend, platform, matrices, product)
     kernel = dispatch.BACKENDS[name].describe(call.rows, matrices, product, platform)
@@ -92,6 +95,7 @@ def _checked_call(left: Any, right: Any, options: Options) -> _Call:
             f"matmul takes one QArray and one array, not {type(left).__name__} and "
             f"{type(right).__name__}. Use `quantize` or `dequantize` on one of them."
         )
+    validate(q)
     if not hasattr(x, "shape") or not hasattr(x, "dtype"):
         raise TypeError(f"x must be an array, not {type(x).__name__}.")
     dtype = float_dtype("x.dtype", jax.dtypes.canonicalize_dtype(x.dtype))

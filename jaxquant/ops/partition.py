@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import with_plain_scales
@@ -54,17 +54,16 @@ def _name_axes(product: Product, shapes: list[tuple[int, ...]]) -> list[tuple[st
     """Names the axes of x, of each leaf of q and of the result. `_` marks one that is never cut."""
     x, codes, *others = shapes
     batch = tuple(f"batch{i}" for i in range(len(codes) - 3))
-    inner, outer = ("units", "unit_"), ("channels",)
-    if product.transposed:
-        inner, outer = outer, inner
+    sides = [("units", "unit_"), ("channels",)]
+    inner, outer = sides[::-1] if product.transposed else sides
     rows = tuple(f"rows{i}" for i in range(len(x) - len(batch) - len(inner)))
     names = [(*batch, *rows, *inner)]
     for i, shape in enumerate([codes, *others]):
-        matrix = ("channels", "units") if len(shape) == len(codes) else ()
+        shared = ["channels", "units"] if len(shape) == len(codes) else []
         # A scale that all channels or all units share has a 1 there.
         matrix = tuple(
             name if shape[j] == codes[j] else f"{name}{i}_"
-            for j, name in enumerate(matrix, len(batch))
+            for j, name in enumerate(shared, len(batch))
         )
         names.append((*batch, *matrix, f"last{i}_"))
     return [*names, (*batch, *rows, *outer)]
@@ -91,17 +90,19 @@ def _partition(product: Product, backend: str, mesh: Mesh, operands: Any, result
     *inputs, output = (NamedSharding(mesh, PartitionSpec(*map(cuts.get, axes))) for axes in names)
 
     def per_shard(x: jax.Array, q: QArray) -> jax.Array:
-        if q.format.double_quant and ("channels" in cuts or "units" in cuts):
-            q = _decode_shard_scales(q, operands[1].scales.shape[-3:], cuts)
-        y = _on_one_shard(product, backend, x, q)
-        summed = cuts.get("channels" if product.transposed else "units")
-        return lax.psum(y, summed) if summed else y
+        # This is traced during compilation, where a mesh from `set_mesh` must not annotate it.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            if q.format.double_quant and ("channels" in cuts or "units" in cuts):
+                q = _decode_shard_scales(q, operands[1].scales.shape[-3:], cuts)
+            y = _on_one_shard(product, backend, x, q)
+            summed = cuts.get("channels" if product.transposed else "units")
+            return lax.psum(y, summed) if summed else y
 
-    return mesh, per_shard, output, tree.unflatten(inputs)
+    return mesh, per_shard, output, jax.tree.unflatten(tree, inputs)
 
 
 def _decode_shard_scales(q: QArray, whole: tuple[int, ...], cuts: dict[str, Any]) -> QArray:
-    """A shard cuts through second-level blocks, so decode its scales by their place in the whole."""
+    """A shard may cut a second-level block, so decode its scales by their place in the whole."""
     indices = [jnp.arange(size) for size in q.scales.shape[-3:]]
     for i, name in enumerate(("channels", "units")):
         if len(indices[i]) < whole[i]:

@@ -40,7 +40,9 @@ def _jit(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 
 # Keyed on the jaxpr, so a layer that the user jitted is still traced and compiled only once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _jitted(evaluate: Evaluate, jaxpr: Any, inputs: Any, outputs: Any, args: list[Any]) -> list[Any]:
+def _jitted(
+    evaluate: Evaluate, jaxpr: Any, inputs: Any, outputs: Any, args: list[Any]
+) -> list[Any]:
     def place(value: Any, sharding: Any) -> Any:
         if not isinstance(sharding, NamedSharding):
             return value
@@ -73,7 +75,9 @@ def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | Non
     def branch(jaxpr: Any, operands: list[Any]) -> list[Any]:
         return _floats(evaluate(jaxpr, operands))
 
-    return lax.switch(index, [functools.partial(branch, b) for b in eqn.params["branches"]], operands)
+    return lax.switch(
+        index, [functools.partial(branch, b) for b in eqn.params["branches"]], operands
+    )
 
 
 def _while(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -138,7 +142,7 @@ def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         local = [rebuild(part) for rebuild, part in zip(rebuilds, parts, strict=True)]
         return tuple(_floats(evaluate(eqn.params["jaxpr"], local)))
 
-    return jax.shard_map(
+    results = jax.shard_map(
         body,
         mesh=mesh,
         in_specs=specs,
@@ -146,6 +150,7 @@ def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         axis_names=eqn.params["newly_manual_axes"],
         check_vma=eqn.params["check_vma"],
     )(*operands)
+    return list(results)
 
 
 def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:

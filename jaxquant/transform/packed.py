@@ -89,7 +89,10 @@ def _dot_general(
     y = quantized_product(x, q, contraction, weight.options)
 
     free = [axis for axis in range(len(weight.shape)) if axis not in paired.values()]
-    sides = [(rows, row_shape), (axes.of(free), [weight.shape[axis] for axis in free])]
+    sides: list[tuple[Any, list[int]]] = [
+        (rows, row_shape),
+        (axes.of(free), [weight.shape[axis] for axis in free]),
+    ]
     (first, first_shape), (second, second_shape) = sides[::-1] if weight_first else sides
     shape = [*(weight.shape[axis] for axis in batch), *first_shape, *second_shape]
     return rearrange(y, [*stored_batch, *rows, *outer], [*axes.of(batch), *first, *second], shape)

@@ -56,7 +56,11 @@ def quantize_params(fn: Callable[..., Any], params: Any, *args: Any, format: For
     chosen = {i: fmt for i, fmt in formats.items() if fmt is not None}
 
     total = sum(arrays[i].size for i in chosen)
-    options = {"unit": " weights", "unit_scale": True, "delay": _SECONDS_BEFORE_PROGRESS_BAR}
+    options: dict[str, Any] = {
+        "unit": " weights",
+        "unit_scale": True,
+        "delay": _SECONDS_BEFORE_PROGRESS_BAR,
+    }
     with tqdm(desc="Quantizing", total=total, leave=False, **options) as progress:
         for i, fmt in chosen.items():
             q = quantize(arrays[i], fmt, axis=uses[i].axis, batch_dims=uses[i].batch_dims)

@@ -39,8 +39,8 @@ def quantized(
         if traced.lost_updates:
             raise ValueError(
                 f"The function changed its argument at {traced.lost_updates[0]!r}, and `quantized` "
-                "would lose that change. Return the new value instead; for Flax NNX, pass the state "
-                "from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(model, ...)`."
+                "would lose that change. Return the new value instead; for Flax NNX, pass the "
+                "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
             )
         results = evaluate(traced.jaxpr, [_as_operand(a, options) for a in traced.arrays])
         return traced.rebuild_result(map(values_of, results))

@@ -22,7 +22,9 @@ def report(params: Any, qparams: Any) -> str:
     before, after = _arrays_by_path(params), _arrays_by_path(qparams)
     if [path for path, _ in before] != [path for path, _ in after]:
         different = sorted(dict(before).keys() ^ dict(after).keys())
-        raise ValueError(f"params and qparams must have the same leaves, but differ at {different}.")
+        raise ValueError(
+            f"params and qparams must have the same leaves, but differ at {different}."
+        )
     rows = [_row(path, w, q) for (path, w), (_, q) in zip(before, after, strict=True)]
     total = _sizes([w for _, w in before], [q for _, q in after])
     return _table([_HEADER, *rows, ("total", "", *total, "", "")])

@@ -39,7 +39,8 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
     sides = [side for side in (1, 0) if isinstance(operands[side], Weight)]
     for side in sides:
         operands[side].note_contraction(contracted[side], batch[side])
-    if any(var.aval.dtype not in FLOAT_DTYPES for var in (*eqn.invars, *eqn.outvars)):
+    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    if any(aval.dtype not in FLOAT_DTYPES for aval in avals):
         return None
     for side in sides:
         weight, other = operands[side], 1 - side
@@ -148,7 +149,9 @@ def _gather(eqn: JaxprEqn, weight: Weight, indices: jax.Array) -> Weight | jax.A
         limits = [weight.shape[a] - sizes[a] for a in numbers.start_index_map]
         starts = jnp.unstack(indices.astype(jnp.result_type(int)), axis=-1)
         inside = (((s >= 0) & (s <= limit)) for s, limit in zip(starts, limits, strict=True))
-        valid = lax.broadcast_in_dim(functools.reduce(jnp.logical_and, inside), result.shape, index_dims)
+        valid = lax.broadcast_in_dim(
+            functools.reduce(jnp.logical_and, inside), result.shape, index_dims
+        )
         return jnp.where(valid, values, jnp.asarray(eqn.params["fill_value"], result.dtype))
 
     # Matrices taken from a stack, such as experts, may go on to a product. Rows are activations.
@@ -158,10 +161,10 @@ def _gather(eqn: JaxprEqn, weight: Weight, indices: jax.Array) -> Weight | jax.A
 
 
 def constrain(weight: Weight, sharding: Any, place: Callable[..., Any]) -> Weight | None:
-    """Calls `place(leaves, shardings)` with the leaves' equivalent of `sharding`, if there is one."""
+    """Calls `place(leaves, shardings)` with the leaves' equivalent of `sharding`, if any."""
     if not isinstance(sharding, NamedSharding):
         return None
-    sharded = weight.shard(sharding.spec, sharding.mesh.shape)
+    sharded = weight.shard(tuple(sharding.spec), sharding.mesh.shape)
     if sharded is None:
         return None
     shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), sharded[0])

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxquant.formats.qarray import QArray, is_qarray
+from jaxquant.formats.validate import validate
 from jaxquant.ops.explicit import float_type
 
 
@@ -25,12 +26,13 @@ def path_name(path: Any) -> str:
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """The arrays of a tree, and a function that rebuilds the tree around other arrays."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_qarray)
+    count = len(leaves)
     others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
 
     def rebuild(arrays: Any) -> Any:
         remaining = iter(arrays)
-        count = structure.num_leaves
-        return structure.unflatten(others[i] if i in others else next(remaining) for i in range(count))
+        merged = [others[i] if i in others else next(remaining) for i in range(count)]
+        return jax.tree.unflatten(structure, merged)
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
@@ -45,6 +47,8 @@ class Traced:
 
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     arrays, rebuild = split_arrays({"args": args, "kwargs": kwargs})
+    for q in filter(is_qarray, arrays):
+        validate(q)
     found: dict[str, Any] = {}
 
     def on_arrays(*tracers: Any) -> list[Any]:

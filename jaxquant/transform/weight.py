@@ -1,4 +1,4 @@
-"""`Weight`: what stands in for a float array while the interpreter follows it through a function."""
+"""`Weight`: stands in for a float array while the interpreter follows it through a function."""
 
 from __future__ import annotations
 
@@ -117,7 +117,9 @@ class Weight(abc.ABC):
         source = weight.select_source(factor.axis, on_source_axis)
         return weight.with_source(source).with_axes(self.axes.resize(factor, size))
 
-    def shard(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> tuple[Any, AxisMap] | None:
+    def shard(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int]
+    ) -> tuple[Any, AxisMap] | None:
         """The specs of the source's leaves that shard this value by `spec`, and a shard's axes."""
         entries: list[Any] = [None] * self.source.ndim
         local = self.axes

@@ -30,10 +30,12 @@ def describe(rows: int, q: QArray, product: Product, platform: str) -> str:
 def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     *batch, channels, depth = q.shape
     stack, outer = math.prod(batch), depth if product.transposed else channels
-    leaves = (x.astype(jnp.float32), q.codes, q.scales, q.offsets, q.block_scales, q.centre)
+    centre = None if q.centre is None else q.centre.astype(jnp.float32)
+    leaves = (x.astype(jnp.float32), q.codes, q.scales, q.offsets, q.block_scales, centre)
     absent = jnp.zeros(0, jnp.float32)
     operands = [absent if a is None else a.reshape(stack, *a.shape[len(batch) :]) for a in leaves]
-    result = jax.ShapeDtypeStruct((stack, x.shape[-2], outer), jnp.float32)
+    # Under `shard_map` the result varies as x does, which its type must say.
+    result = jax.typeof(operands[0]).update(shape=(stack, x.shape[-2], outer), weak_type=False)
     y = jax.ffi.ffi_call(library.TARGET, result)(
         *operands,
         transposed=product.transposed,

@@ -1,0 +1,47 @@
+"""Checks that a `QArray`'s leaves agree, since unflattening a pytree cannot."""
+
+import math
+
+import jax.numpy as jnp
+
+from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length
+from jaxquant.formats.packing import CHUNK
+from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of, stack_ndim
+
+_BYTES = (jnp.dtype("uint8"),)
+
+
+def validate(q: QArray) -> None:
+    """Raises if the leaves were sliced, stacked or cast in a way that no longer fits the format."""
+    if problem := _problem(q):
+        raise ValueError(
+            f"The leaves of this QArray do not belong together: {problem}. When mapping over a "
+            "tree, pass `is_leaf=lambda a: isinstance(a, jaxquant.QArray)` to keep each one whole."
+        )
+
+
+def _problem(q: QArray) -> str | None:
+    fmt, shape = q.format, q.codes.shape
+    if stack_ndim(q) < 0 or padded_depth_of(q) % CHUNK or depth_of(q) < 0:
+        return f"codes has shape {shape}, which is not whole channels of whole chunks"
+    stack, channels = shape[: stack_ndim(q)], shape[stack_ndim(q) : -1]
+    if fmt.group_size == "tensor":
+        channels = (1,) * len(channels)
+    groups = (*channels, max(1, -(-depth_of(q) // group_length(fmt, depth_of(q)))))
+    expected = {
+        "codes": (shape, (jnp.dtype("int8" if element_of(fmt).bits == 8 else "uint16"),)),
+        "scales": ((*stack, *groups), _BYTES if fmt.double_quant else FLOAT_DTYPES),
+    }
+    if fmt.offset:
+        expected["offsets"] = ((*stack, *groups), _BYTES if fmt.offset == "int" else FLOAT_DTYPES)
+    if fmt.double_quant:
+        blocks = max(1, -(-math.prod(groups) // fmt.double_quant))
+        expected["block_scales"] = ((*stack, blocks), FLOAT_DTYPES)
+        expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
+    for name, (wanted, dtypes) in expected.items():
+        leaf = getattr(q, name)
+        if getattr(leaf, "shape", None) != wanted:
+            return f"{name} has shape {getattr(leaf, 'shape', None)}, and its codes need {wanted}"
+        if leaf.dtype not in dtypes:
+            return f"{name} has dtype {leaf.dtype}, not {' or '.join(d.name for d in dtypes)}"
+    return None

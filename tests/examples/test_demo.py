@@ -1,0 +1,76 @@
+import re
+
+import pytest
+
+from jaxquant.examples import demo
+from tests.examples import tiny_model
+
+TEXT = "the river runs,\nand the river bends.\n"
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    folder = tiny_model.write(tmp_path)
+
+    def run(*arguments):
+        demo.main(["--model", str(folder), "--prompt", "a river", "--tokens", "5", *arguments])
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(output, label):
+    return [float(n) for n in re.findall(r"\d+\.\d+", re.search(f"^{label}.*", output, re.M)[0])]
+
+
+def test_it_compares_both_models(run):
+    output = run("--format", "int8", "--compute", "float", "--report")
+    texts = re.findall(r"\[(?:float32|int8)\] (a river.{5})", output, re.S)
+    assert len(texts) == 2
+    assert texts[0] == texts[1]
+    assert "layers/1/mlp/down" in output
+    assert figures(output, "Weights")[2] == pytest.approx(3.7, abs=0.1)
+    before, after, _ = figures(output, "Perplexity")
+    assert after == pytest.approx(before, rel=0.02)
+    assert len(figures(output, "Tokens a second")) == 3
+
+
+def test_the_text_may_come_from_windows(run, tmp_path):
+    (tmp_path / "unix.txt").write_bytes(TEXT.encode())
+    (tmp_path / "windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    unix, windows = (run("--text", str(tmp_path / name)) for name in ("unix.txt", "windows.txt"))
+    assert figures(unix, "Perplexity") == figures(windows, "Perplexity")
+    assert f"over {len(TEXT)} tokens" in windows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--format", "int3.5"], "'int3.5' is not a format"),
+        (["--group-size", "rows"], "group_size='rows'"),
+        (["--prompt", ""], "--prompt is empty"),
+        (["--model", "./absent"], r"no folder \./absent"),
+        (["--text", "absent.txt"], r"absent\.txt"),
+    ],
+)
+def test_bad_arguments_give_one_line(arguments, message, run):
+    with pytest.raises(SystemExit, match=message):
+        run(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("text.txt", b"", "too short"),
+        ("text.txt", TEXT.encode("utf-16"), "not UTF-8"),
+        ("config.json", b"{", r"config\.json"),
+        ("config.json", b"[]", r"config\.json"),
+        ("tokenizer.json", b"{}", r"tokenizer\.json"),
+        ("model.safetensors", b"cut short", r"model\.safetensors"),
+    ],
+)
+def test_bad_files_are_named(name, content, message, run, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run("--text", str(tmp_path / "text.txt"))

@@ -1,0 +1,111 @@
+import functools
+import json
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.examples import checkpoint, llama, measure
+from tests.examples import tiny_model
+from tests.reference import assert_close
+from tests.transform.checks import quantize_and_check
+
+TOKENS = np.array([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]])
+
+# The first four logits at three positions, as transformers 5.27.1 computes them in float32.
+TIED_LOGITS = [
+    [-0.18313, 0.20472, -1.33466, -0.54724],
+    [-0.74772, -0.74354, -0.75024, -0.86187],
+    [0.47504, -1.72933, -0.50405, -0.68973],
+]
+UNTIED_LLAMA3_LOGITS = [
+    [0.39937, 0.87002, -0.12581, 1.24713],
+    [0.12875, 1.07293, -0.41863, 0.60939],
+    [0.53093, 1.19007, 1.13791, 3.03713],
+]
+SMOLLM2_LOGITS = [
+    [24.34088, 16.4751, 16.57703, 15.99127],
+    [25.67255, 14.63875, 14.80579, 13.07489],
+    [20.86984, 5.5177, 5.66567, 3.78596],
+]
+
+
+@pytest.fixture
+def model(tmp_path):
+    return measure.Model(*checkpoint.load(tiny_model.write(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "want"), [({}, TIED_LOGITS), (tiny_model.UNTIED_LLAMA3, UNTIED_LLAMA3_LOGITS)]
+)
+def test_logits_match_transformers(changes, want, tmp_path):
+    config, params = checkpoint.load(tiny_model.write(tmp_path, **changes))
+    assert_close(llama.logits(params, TOKENS, config)[0, [0, 5, 11], :4], np.array(want), 2e-5)
+
+
+@pytest.mark.slow
+def test_smollm2_matches_transformers_and_fits_in_80_mb():
+    config, params = checkpoint.load(checkpoint.locate("HuggingFaceTB/SmolLM2-135M"))
+    tokens, apply = 7 * np.arange(1000, 1064)[None], functools.partial(llama.logits, config=config)
+    assert_close(apply(params, tokens)[0, [0, 31, 63], :4], np.array(SMOLLM2_LOGITS), 2e-5)
+    qparams = jq.quantize_params(apply, params, tokens, format="int4")
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(qparams)) <= 80e6
+
+
+def test_decoding_with_the_cache_equals_rereading_the_text(model):
+    decoded = measure.decoder(model, TOKENS[0].tolist(), 6)()
+    text = np.concatenate([TOKENS[0], decoded])[None]
+    assert len(set(decoded)) > 1
+    np.testing.assert_array_equal(model.jit(llama.logits)(text)[0, 11:-1].argmax(-1), decoded)
+
+
+def test_rows_of_a_batch_are_independent(model):
+    both = model.jit(llama.logits)(np.concatenate([TOKENS[:, ::-1], TOKENS]))
+    assert_close(both[1, [0, 5, 11], :4], np.array(TIED_LOGITS), 2e-5)
+
+
+def test_every_product_runs_on_the_kernels(model, backend):
+    apply = functools.partial(llama.logits, config=model.config)
+    quantize_and_check(
+        apply, model.params, TOKENS, kernels=15, dequantizes=1, grad=False, backend=backend
+    )
+
+
+def test_accuracy_against_numpy(model):
+    other = measure.Model(model.config, jax.tree.map(lambda a: a * 0.9, model.params))
+    logits = [np.float64(m.jit(llama.logits)(jnp.asarray(TOKENS))[0, :-1]) for m in (model, other)]
+    p, q = (np.exp(a) / np.exp(a).sum(-1, keepdims=True) for a in logits)
+    accuracy = measure.compare(model, other, TOKENS)
+    perplexities = [np.prod(a[np.arange(11), TOKENS[0, 1:]]) ** (-1 / 11) for a in (p, q)]
+    assert [accuracy.reference_perplexity, accuracy.perplexity] == pytest.approx(perplexities, 1e-4)
+    assert accuracy.divergence == pytest.approx((p * np.log(p / q)).sum(-1).mean(), 1e-3)
+    assert accuracy.agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).mean())
+
+
+def test_the_model_knows_nothing_of_jaxquant():
+    assert "jaxquant" not in pathlib.Path(llama.__file__).read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"num_hidden_layers": 3}, r"holds model\.layers\.2\."),
+        ({"num_hidden_layers": 1}, r"no use for model\.layers\.1\."),
+        ({"num_key_value_heads": 4}, r"k_proj.* has shape \(32, 64\).* needs \(64, 64\)"),
+    ],
+)
+def test_other_architectures_are_refused(changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load(tiny_model.write(tmp_path, **changes))
+
+
+def test_a_missing_setting_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    with pytest.raises(ValueError, match=r"config\.json lacks the setting 'num_attention_heads'"):
+        checkpoint.load(tmp_path)

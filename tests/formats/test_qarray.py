@@ -1,0 +1,73 @@
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import jaxquant as jq
+from jaxquant import Format
+from tests import reference
+from tests.reference import FORMATS, assert_close
+
+
+def test_attributes(normal):
+    q = jq.quantize(normal(128, 10).astype(jnp.bfloat16), "int4")
+    assert (q.shape, q.ndim, q.size, q.dtype) == ((128, 10), 2, 1280, jnp.bfloat16)
+    assert (q.format, q.axis, q.nbytes, q.bits_per_weight) == (Format("int4"), 0, 720, 4.5)
+    assert repr(q) == "QArray(bfloat16[128, 10], Format('int4', group_size=64), axis=0)"
+
+
+def test_transposing_a_matrix_copies_nothing(normal):
+    q = jq.quantize(normal(70, 10), Format("nf4", double_quant=True))
+    assert (q.T.shape, q.T.axis) == ((10, 70), 1)
+    assert all(a is b for a, b in zip(jax.tree.leaves(q), jax.tree.leaves(q.T), strict=True))
+
+
+@pytest.mark.parametrize("fmt", [FORMATS[3], FORMATS[4]], ids=str)
+def test_slicing_the_leaves_slices_the_array(fmt, normal):
+    q = jq.quantize(normal(3, 100, 9), fmt)
+    want = reference.decode(q)
+    assert_close(jq.dequantize(jax.tree.map(lambda leaf: leaf[1], q)), want[1])
+    assert_close(jax.lax.map(jax.checkpoint(jq.dequantize), q), want)
+
+
+def test_leaves_may_be_placeholders(normal):
+    q = jq.quantize(normal(70, 10), FORMATS[3])
+    assert jax.eval_shape(lambda q: q, q).shape == (70, 10)
+    assert "QArray(Format('int4'" in repr(jax.tree.map(lambda _: None, q))
+    moved = jax.device_put(q, jax.tree.map(lambda _: jax.devices()[1], q))
+    assert jq.dequantize(moved).devices() == {jax.devices()[1]}
+
+
+def test_equal_formats_share_a_trace(normal):
+    chex.clear_trace_counter()
+    product = jax.jit(chex.assert_max_traces(lambda x, q: x @ q, n=1))
+    for _ in range(2):
+        x, q = normal(2, 64), jq.quantize(normal(64, 8), Format("int4", group_size=32))
+        assert_close(product(x, q), x @ reference.decode(q))
+
+
+def test_checkpoints_hold_it(tmp_path, normal):
+    tree = {"a": jq.quantize(normal(70, 10), FORMATS[3]), "b": jq.quantize(normal(8, 8), "int8")}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", tree)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model", jax.tree.map(jnp.zeros_like, tree))
+    chex.assert_trees_all_equal(restored, tree, pickle.loads(pickle.dumps(tree)))
+
+
+def test_dequantize_leaves_other_leaves_alone(normal):
+    bias, q = normal(3), jq.quantize(normal(8, 3), "int8")
+    tree = jq.dequantize({"w": q, "bias": bias, "name": "layer"})
+    assert tree["bias"] is bias
+    assert tree["name"] == "layer"
+    assert_close(tree["w"], reference.decode(q))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray, jnp.array, np.linalg.norm])
+def test_accidental_conversion_says_what_to_do(convert, normal):
+    with pytest.raises(TypeError, match=r"quantized.*dequantize"):
+        convert(jq.quantize(normal(8, 8), "int8"))

@@ -1,0 +1,151 @@
+"""One suite that every back end must pass, against float64 NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import Format
+from tests import programs, reference
+from tests.reference import FORMATS, assert_close, f64
+
+every_format = pytest.mark.parametrize("fmt", FORMATS, ids=str)
+both_computes = pytest.mark.parametrize("compute", [None, "int8"])
+
+
+def assert_all_products(x, g, q, backend):
+    w, matmul = reference.decode(q), functools.partial(jq.matmul, backend=backend)
+    assert_close(matmul(x, q), f64(x) @ w)
+    assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q))
+    assert_close(matmul(g, q.T), f64(g) @ w.T)
+
+
+@every_format
+@pytest.mark.parametrize("rows", [1, 7])
+def test_every_format(fmt, rows, backend, normal):
+    # The depth passes a block of every kernel, and nothing divides anything.
+    q = jq.quantize(normal(1100, 75), fmt)
+    assert_all_products(normal(rows, 1100), normal(rows, 75), q, backend)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_ragged_shapes(seed, backend, normal):
+    rng = np.random.default_rng(seed)
+    rows = [1, 2, 3, 4, 5, 6, 17, 200][seed % 8]
+    depth, channels = (
+        rng.choice([1, 31, 32, 67, 384, 576, 2081]),
+        rng.choice([1, 7, 8, 17, 264, 531]),
+    )
+    q = jq.quantize(normal(depth, channels), FORMATS[seed % len(FORMATS)])
+    assert_all_products(normal(rows, depth), normal(rows, channels), q, backend)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_weight_used_both_ways(rows, backend, normal):
+    q = jq.quantize(normal(128, 256), "int4")
+    assert_all_products(normal(rows, 128), normal(rows, 256), q, backend)
+
+
+@pytest.mark.parametrize("group", [128, 256, 1536])
+def test_groups_that_end_between_tiles(group, backend, normal):
+    depth = 384 if group < 1000 else 3200
+    q = jq.quantize(normal(depth, 24), Format("int4", group_size=group))
+    assert_all_products(normal(5, depth), normal(5, 24), q, backend)
+
+
+@pytest.mark.parametrize("group", [1, 7, 16, 48])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_any_group_size(group, rows, normal):
+    q = jq.quantize(normal(100, 24), Format("int4", group_size=group, offset="int"))
+    assert_all_products(normal(rows, 100), normal(rows, 24), q, "auto")
+
+
+@both_computes
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_activations_are_summed_wide(dtype, compute, backend, normal):
+    x, q = normal(5, 700).astype(dtype), jq.quantize(normal(700, 20), "nf4")
+    want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    matmul = functools.partial(jq.matmul, x, q, compute=compute, backend=backend)
+    assert matmul().dtype == dtype
+    assert_close(matmul(), want, float(jnp.finfo(dtype).eps))
+    assert_close(matmul(preferred_element_type=jnp.float32), want)
+
+
+def test_float16_partial_sums_may_pass_its_range(backend):
+    x = np.repeat(np.float16([[60000, -60000, 1]]), 64, axis=1)
+    q = jq.quantize(np.ones((192, 8), np.float32), "int4")
+    np.testing.assert_allclose(jq.matmul(x, q, backend=backend), 64)
+
+
+@pytest.mark.parametrize("element", ["int4", "int8", "nf4"])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_integer_sums_do_not_overflow(element, rows, backend):
+    # Every code is at its extreme, over a depth whose sum would pass 2**31.
+    depth = 140_000
+    fmt = Format(element, group_size="channel", offset=None if element == "nf4" else "int")
+    q = jq.quantize(np.ones((depth, 2), np.float32), fmt)
+    y = jq.matmul(-np.ones((rows, depth), np.float32), q, compute="int8", backend=backend)
+    np.testing.assert_allclose(y, -depth, rtol=1e-3)
+
+
+@both_computes
+@pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[6], FORMATS[9]], ids=str)
+@pytest.mark.parametrize("rows", [2, 5])
+def test_non_finite_values_reach_just_their_outputs(fmt, rows, compute, backend, normal):
+    matmul = functools.partial(jq.matmul, compute=compute, backend=backend)
+    for bad in (np.nan, np.inf, -np.inf):
+        x, w = normal(rows, 200), normal(200, 20)
+        x[1, 199], w[5, 3], w[:, 7] = bad, bad, 0
+        spoiled = (np.arange(rows) == 1)[:, None] | (np.arange(20) == 3)
+        np.testing.assert_array_equal(~np.isfinite(matmul(x, jq.quantize(w, fmt))), spoiled)
+
+
+def test_non_finite_gradients_stay_visible(backend, normal):
+    g = normal(3, 20)
+    g[1, 4] = np.inf
+    dx = jq.matmul(g, jq.quantize(normal(200, 20), "int4").T, backend=backend)
+    assert np.isfinite(dx).sum(1).tolist() == [200, 0, 200]
+
+
+@both_computes
+@pytest.mark.parametrize("magnitude", [1e-30, 1e30])
+def test_extreme_weights(magnitude, compute, backend, normal):
+    x, q = normal(2, 200), jq.quantize(normal(200, 20) * np.float32(magnitude), FORMATS[7])
+    want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    assert_close(jq.matmul(x, q, compute=compute, backend=backend), want)
+
+
+@pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[7], FORMATS[9]], ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 16])
+@pytest.mark.parametrize("size", [1024, 4096])
+def test_temporaries_are_under_a_quarter_of_the_float_weight(fmt, rows, size, backend):
+    x, w = (jax.ShapeDtypeStruct((n, size), jnp.float32) for n in (rows, size))
+    q = jax.eval_shape(lambda w: jq.quantize(w, fmt), w)
+    forward = functools.partial(jq.matmul, backend=backend)
+    programs_to_check = [forward, jax.grad(lambda x, q: jnp.sin(forward(x, q)).sum())]
+    if rows == 16:
+        programs_to_check.append(jax.grad(lambda x, q: forward(x, q).sum(), 1, allow_int=True))
+    for fn in programs_to_check:
+        assert programs.temporary_bytes(fn, x, q) < size * size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("element", ["int4", "int8"])
+def test_more_than_2_to_the_31_weights(element, backend, normal):
+    depth, period, repeats = 4096, 1024, 520
+    small = jq.quantize(normal(depth, period), element)
+    q = jax.tree.map(lambda leaf: jnp.tile(leaf, (repeats, 1)), small)
+    # Scaling the last copy shows an offset that wraps around to an earlier one.
+    q = jax.tree.map(lambda a: a.at[-period:].multiply(2) if a.dtype == jnp.float32 else a, q)
+    assert q.size > 2**31
+    w = reference.decode(small)
+    for rows in (1, 4):
+        x = normal(rows, depth)
+        y = jq.matmul(x, q, backend=backend)
+        assert_close(y[:, -2 * period :], np.hstack([x @ w, 2 * x @ w]))
+    g = np.zeros((1, q.shape[1]), np.float32)
+    g[:, -period:] = normal(period)
+    assert_close(jq.matmul(g, q.T, backend=backend), 2 * g[:, -period:] @ w.T)

@@ -1,0 +1,117 @@
+"""The stored format and the products in float64 NumPy, written from docs/formats.md."""
+
+import math
+
+import numpy as np
+
+from jaxquant import Format
+
+# fmt: off
+NF4 = np.array([
+    -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1,
+])
+# fmt: on
+TREE = np.array(
+    sorted(
+        [0, 1]
+        + [
+            sign * 10 ** (e - 6) * (0.1 + 0.9 * (j + 0.5) / 2**e)
+            for e in range(7)
+            for j in range(2**e)
+            for sign in (-1, 1)
+        ]
+    )
+)
+
+# Between them, these take every path through the decoders.
+FORMATS = [
+    Format("int4"),
+    Format("int4", group_size=128, offset="int", scale_dtype="bfloat16"),
+    Format("int4", group_size=32, offset="float", scale_dtype="float16"),
+    Format("int4", group_size=96, offset="int", double_quant=7),
+    Format("int4", group_size="tensor"),
+    Format("int4", double_quant=True),
+    Format("nf4"),
+    Format("nf4", double_quant=256),
+    Format("nf4", group_size="channel", scale_dtype="bfloat16", double_quant=True),
+    Format("int8"),
+    Format("int8", group_size=64, offset="float", double_quant=True),
+    Format("int8", group_size="tensor", offset="int"),
+]
+
+
+def f64(a):
+    return np.asarray(a).astype(np.float64)
+
+
+def group_of(q, depth):
+    size = q.format.group_size
+    return np.arange(depth) // size if isinstance(size, int) else np.zeros(depth, int)
+
+
+def scales_of(q):
+    if not q.format.double_quant:
+        return f64(q.scales)
+    stack = q.centre.shape[:-1]
+    codes = np.asarray(q.scales).reshape(*stack, math.prod(q.scales.shape[len(stack) :]))
+    blocks = np.arange(codes.shape[-1]) // q.format.double_quant
+    return (TREE[codes] * f64(q.block_scales)[..., blocks] + f64(q.centre)).reshape(q.scales.shape)
+
+
+def _grouped(q):
+    axes = np.atleast_1d(q.axis).astype(int).tolist()
+    return axes, math.prod(q.shape[a] for a in axes)
+
+
+def _to_shape(rows, q):
+    axes, _ = _grouped(q)
+    values = rows.reshape((*rows.shape[:-1], *(q.shape[a] for a in axes)))
+    return np.moveaxis(values, range(-len(axes), 0), axes)
+
+
+def scale_per_weight(q):
+    depth = _grouped(q)[1]
+    scales = scales_of(q)[..., group_of(q, depth)]
+    return _to_shape(np.broadcast_to(scales, (*q.codes.shape[:-1], depth)), q)
+
+
+def decode(q, table=NF4):
+    fmt, codes, depth = q.format, np.asarray(q.codes).astype(int), _grouped(q)[1]
+    k, group = np.arange(depth), group_of(q, depth)
+    if fmt.element == "int8":
+        levels, middle = codes[..., k] + 128, 128
+    else:
+        levels, middle = codes[..., k // 32 * 8 + k % 8] >> 4 * (k % 32 // 8) & 15, 8
+    scales = scales_of(q)[..., group]
+    if fmt.element == "nf4":
+        return _to_shape(table[levels] * scales, q)
+    if fmt.offset == "float":
+        return _to_shape(levels * scales + f64(q.offsets)[..., group], q)
+    zero = f64(q.offsets)[..., group] if fmt.offset else middle
+    return _to_shape((levels - zero) * scales, q)
+
+
+def int8_product(x, q):
+    """`x[M, K] @ q[K, N]` under int8 compute. The codes of x are defined in float32."""
+    x, groups = np.asarray(x).astype(np.float32), group_of(q, x.shape[-1])
+    rounded = np.zeros(x.shape)
+    for group in np.unique(groups):
+        part = x[:, groups == group]
+        scale = np.abs(part).max(1, keepdims=True) * np.float32(1 / 127)
+        rounded[:, groups == group] = np.round(part / np.where(scale, scale, 1)) * f64(scale)
+    return rounded @ decode(q, table=np.round(NF4 * 127) / 127)
+
+
+def relative_error(got, want):
+    return np.linalg.norm((f64(got) - f64(want)).ravel()) / np.linalg.norm(f64(want).ravel())
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """Every element is within `tolerance` of the largest expected magnitude."""
+    assert np.shape(got) == np.shape(want)
+    assert np.isfinite(f64(want)).all()
+    largest = np.abs(f64(want)).max(initial=0)
+    np.testing.assert_allclose(f64(got), f64(want), rtol=0, atol=tolerance * largest)

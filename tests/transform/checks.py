@@ -1,0 +1,49 @@
+"""The check that the transformation's tests share."""
+
+import jax
+import jax.numpy as jnp
+
+import jaxquant as jq
+from tests import programs, reference
+
+
+def is_quantized(leaf):
+    return isinstance(leaf, jq.QArray)
+
+
+def as_floats(tree):
+    def decode(leaf):
+        return jnp.asarray(reference.decode(leaf), leaf.dtype) if is_quantized(leaf) else leaf
+
+    return jax.tree.map(decode, tree, is_leaf=is_quantized)
+
+
+def assert_trees_close(got, want, tolerance=2e-5):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert a.dtype == b.dtype
+        reference.assert_close(a, b, tolerance)
+
+
+def assert_runs(fn, qparams, x, *, kernels, dequantizes=0, grad=True, tolerance=2e-5, **options):
+    """`quantized(fn)` gives what `fn` gives on the decoded weights, by the expected route."""
+    run, floats = jq.quantized(fn, **options), as_floats(qparams)
+    assert_trees_close(jax.jit(run)(qparams, x), jax.jit(fn)(floats, x), tolerance)
+    calls = programs.count_calls(run, qparams, x)
+    assert (calls["quantized_product"], calls["_dequantize"]) == (kernels, dequantizes)
+    if grad:
+
+        def gradient(fn, params):
+            def loss(params, x):
+                return sum(jnp.sin(y).sum() for y in jax.tree.leaves(fn(params, x)))
+
+            return jax.jit(jax.grad(loss, argnums=1))(params, x)
+
+        assert_trees_close(gradient(run, qparams), gradient(fn, floats), 5 * tolerance)
+
+
+def quantize_and_check(fn, params, x, *, format="int4", **expected):
+    qparams = jq.quantize_params(fn, params, x, format=format)
+    assert any(map(is_quantized, jax.tree.leaves(qparams, is_leaf=is_quantized)))
+    assert_runs(fn, qparams, x, **expected)
+    return qparams
