@@ -101,7 +101,8 @@ def int8_product(x, q):
     for group in np.unique(groups):
         part = x[:, groups == group]
         scale = np.abs(part).max(1, keepdims=True) * np.float32(1 / 127)
-        rounded[:, groups == group] = np.round(part / np.where(scale, scale, 1)) * f64(scale)
+        inverse = np.float32(1 + 2**-18) / np.where(scale, scale, 1)
+        rounded[:, groups == group] = np.round(part * inverse) * f64(scale)
     return rounded @ decode(q, table=np.round(NF4 * 127) / 127)
 
 

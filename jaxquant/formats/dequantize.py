@@ -38,9 +38,7 @@ def _dequantize(q: QArray) -> jax.Array:
     sound = jnp.isfinite(decode_scales(q))
     if q.offsets is not None:
         sound &= jnp.isfinite(q.offsets)
-    values = jnp.where(
-        spread(sound, q) & jnp.isinf(values.astype(q.dtype)), largest * jnp.sign(values), values
-    )
+    values = jnp.where(spread(sound, q), jnp.clip(values, -largest, largest), values)
     order = kept_axes(q) + grouped_axes(q)
     rows = merge_groups(values.astype(q.dtype), depth_of(q))
     return rows.reshape([q.shape[a] for a in order]).transpose(np.argsort(order).tolist())

@@ -65,7 +65,7 @@ def double_quantize(
     codes = jnp.searchsorted((tree[1:] + tree[:-1]) / 2, ratio)
     sign = jnp.where(blocks < 0, -1, 1)
     short = sign * (tree[codes] * unit + centre[..., None]) < jnp.abs(blocks) * (1 - slack)
-    codes = jnp.clip(codes + short * sign, 0, 255).astype(jnp.uint8)
+    codes = jnp.clip(codes + jnp.where(short, sign, 0), 0, 255).astype(jnp.uint8)
     return merge_groups(codes, wanted.shape[-1]), block_scales, centre
 
 
@@ -92,7 +92,7 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     stack, matrix = q.scales.shape[: stack_ndim(q)], q.scales.shape[stack_ndim(q) :]
     if positions is None:
         positions = jnp.arange(math.prod(matrix)).reshape(matrix)
-    blocks = positions // q.format.double_quant
+    blocks = positions // min(q.format.double_quant, np.iinfo(np.int32).max)
     unit = jnp.take(q.block_scales.astype(jnp.float32), blocks, axis=-1, mode="clip")
     steps = jnp.take(dynamic_tree(), q.scales.astype(jnp.int32), mode="clip")
     return steps * unit + q.centre.reshape(*stack, *[1] * len(matrix))

@@ -7,6 +7,10 @@ import jax
 
 from jaxquant.formats.qarray import QArray
 
+# int8 compute rounds `x * (TIE_BREAK / scale)`. 16-bit activations often lie exactly between two
+# codes, and this sends them away from zero on every back end, however it rounds the quotient.
+TIE_BREAK = 1 + 2**-18
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:

@@ -13,7 +13,7 @@ from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, split_groups, unpack_planes
 from jaxquant.formats.qarray import QArray, depth_of, groups_fill_chunks, padded_depth_of
 from jaxquant.formats.scales import decode_scales
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.interface import TIE_BREAK, Product
 from jaxquant.kernels.tiles import map_tiles, sum_tiles
 
 _GEMV_ROWS = 2
@@ -49,7 +49,7 @@ def _round_to_int8(x: jax.Array, group: int) -> jax.Array:
     groups = split_groups(x.astype(jnp.float32), group)
     scales = jnp.abs(groups).max(-1, keepdims=True) * np.float32(1 / 127)
     scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan)
-    codes = jnp.round(groups / jnp.where(scales > 0, scales, 1))
+    codes = jnp.round(groups * (TIE_BREAK / jnp.where(scales > 0, scales, 1)))
     return merge_groups(codes * scales, x.shape[-1])
 
 
@@ -76,12 +76,18 @@ def _at_once(x: jax.Array, q: QArray, product: Product) -> jax.Array:
 def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     """XLA:CPU writes out the operands of a dot, so decode only as much as stays in cache."""
     x = x.astype(jnp.float32)
-    weights = tile_weights(len(x), q)
+    rows = row_count(x)
+    weights = tile_weights(rows, q)
     if product.transposed:
         return sum_tiles(lambda tile, part: _dot(part.T, tile, product), q, weights, x.T)
-    if _is_gemv(len(x), q, product):
-        return map_tiles(lambda tile: _gemv(x, tile, product), q, weights // len(x)).T
+    if _is_gemv(rows, q, product):
+        return map_tiles(lambda tile: _gemv(x, tile, product), q, weights // rows).T
     return map_tiles(lambda tile: _dot(x, tile, product).T, q, weights).T
+
+
+def row_count(x: jax.Array) -> int:
+    """The rows to tune for. A symbolic number, as under `jax.export`, counts as a middling one."""
+    return _FEW_ROWS if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
 
 
 def tile_weights(rows: int, q: QArray) -> int:

@@ -11,7 +11,7 @@ from jaxquant.formats.dequantize import decode
 from jaxquant.formats.packing import resize
 from jaxquant.formats.qarray import QArray, padded_depth_of
 from jaxquant.formats.rearrange import with_channel_scales
-from jaxquant.kernels.portable import tile_weights
+from jaxquant.kernels.portable import row_count, tile_weights
 from jaxquant.kernels.tiles import map_tiles
 
 
@@ -47,7 +47,7 @@ def _per_group(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> jax.Arr
         return pull_back(part @ by_depth)[0]
 
     # Half the usual tile, since both the codes and their cotangent are floats here.
-    return map_tiles(per_tile, q, tile_weights(len(by_depth), q) // 2, by_channel.T)
+    return map_tiles(per_tile, q, tile_weights(row_count(by_depth), q) // 2, by_channel.T)
 
 
 def _values(q: QArray, parts: jax.Array) -> jax.Array:

@@ -109,7 +109,7 @@ def _checked_call(left: Any, right: Any, options: Options) -> _Call:
             f"{right_axis} of the second ({right.shape[right_axis]})."
         )
     try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     except ValueError:
         raise ValueError(f"{shapes}: the axes before the last two must broadcast.") from None
 

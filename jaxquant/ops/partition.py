@@ -29,7 +29,7 @@ def partitioned(x: jax.Array, q: QArray, product: Product, backend: str) -> jax.
         return a.reshape(*a.shape[:-1], units if a.shape[-1] > 1 else 1, -1)
 
     x = x if product.transposed else split(x)
-    y = _call(product, backend, x, _map_matrix_leaves(split, q))
+    y = _partitionable(product, backend)(x, _map_matrix_leaves(split, q))
     return _merge(y) if product.transposed else y
 
 
@@ -69,7 +69,7 @@ def _name_axes(product: Product, shapes: list[tuple[int, ...]]) -> list[tuple[st
     return [*names, (*batch, *rows, *outer)]
 
 
-def _sharding_rule(product: Product, _: str, mesh: Mesh, operands: Any, results: Any) -> Any:
+def _sharding_rule(product: Product, mesh: Mesh, operands: Any, results: Any) -> Any:
     *inputs, output = _name_axes(product, [tuple(operand.shape) for operand in operands])
     text = f"{', '.join(map(' '.join, inputs))} -> {' '.join(output)}"
     return text, {"reduction_factors": ("channels" if product.transposed else "units",)}
@@ -114,5 +114,12 @@ def _decode_shard_scales(q: QArray, whole: tuple[int, ...], cuts: dict[str, Any]
     return dataclasses.replace(plain, codes=q.codes, scales=scales, offsets=offsets)
 
 
-_call = custom_partitioning(_on_one_shard, static_argnums=(0, 1))
-_call.def_partition(_partition, sharding_rule=_sharding_rule)
+@functools.cache
+def _partitionable(product: Product, backend: str) -> Any:
+    # Closures, since `static_argnums` would keep the tracers of a call alive.
+    call = custom_partitioning(lambda x, q: _on_one_shard(product, backend, x, q))
+    call.def_partition(
+        functools.partial(_partition, product, backend),
+        sharding_rule=functools.partial(_sharding_rule, product),
+    )
+    return call

@@ -77,7 +77,8 @@ def test_jnp_serves_when_native_cannot_load(normal, monkeypatch):
 def test_the_jnp_back_end_exports(operands):
     x, q = operands
     product = jax.jit(lambda x: jq.matmul(x, q, backend="jnp"))
-    exported = jax.export.export(product, platforms=("cpu", "cuda", "tpu"))(x)
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 96"), x.dtype)
+    exported = jax.export.export(product, platforms=("cpu", "cuda", "tpu"))(any_rows)
     assert_close(exported.call(x), x @ reference.decode(q))
 
 

@@ -91,6 +91,17 @@ def test_nested_vmap_and_scan(backend, normal):
     assert_close(chained, x @ w[0] @ w[1] @ w[2])
 
 
+@pytest.mark.parametrize(
+    "fmt", [FORMATS[2], FORMATS[3], jq.Format("nf4", double_quant=2**40)], ids=str
+)
+def test_strict_jax_settings(fmt, normal):
+    x, w = normal(2, 333), normal(333, 5)
+    with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
+        q = jq.quantize(w, fmt)
+        assert_close(x @ q, x @ reference.decode(q))
+        assert_close(jq.matmul(x, q, backend="jnp"), x @ reference.decode(q))
+
+
 def test_64_bit_mode(backend, normal):
     x, w = normal(5, 1100), normal(1100, 75)
     with jax.enable_x64():

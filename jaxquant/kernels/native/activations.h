@@ -53,6 +53,7 @@ class Activations {
 
  private:
   static constexpr int64_t kTaskValues = 1 << 15;
+  static constexpr float kTieBreak = 1 + 0x1p-18f;  // TIE_BREAK in interface.py
 
   void Prepare(int64_t row) {
     const float* x = p_.x + row * p_.inner();
@@ -82,7 +83,7 @@ class Activations {
     const auto max = [&](__m256i a, __m256i b) JQ_LAMBDA { return _mm256_max_epi32(a, b); };
     const float magnitude = _mm256_cvtss_f32(_mm256_castsi256_ps(Reduce(largest, max)));
     const float scale = std::isfinite(magnitude) ? magnitude * (1.0f / 127) : NAN;
-    const __m256 divisor = _mm256_set1_ps(scale > 0 ? scale : 1);
+    const __m256 inverse = _mm256_set1_ps(std::isnormal(scale) ? kTieBreak / scale : 0);
 
     const auto add = [&](__m256i a, __m256i b) JQ_LAMBDA { return _mm256_add_epi32(a, b); };
     for (int64_t c = first, span = group * group_spans; c < end; ++span) {
@@ -91,7 +92,7 @@ class Activations {
         __m256i codes[4];
         Unroll<4>([&](auto i) JQ_LAMBDA {
           const __m256 x = _mm256_loadu_ps(values(c) + i * kLanes);
-          codes[i] = _mm256_cvtps_epi32(_mm256_div_ps(x, divisor));
+          codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(x, inverse));
           sum = add(sum, codes[i]);
         });
         Arithmetic::StoreChunk(codes, Steps(row, c));

@@ -91,10 +91,14 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   w.centre = static_cast<const float*>(centre.untyped_data());
 }
 
+// Asks the CPU itself, since not every compiler's runtime initialises __builtin_cpu_supports.
 bool CpuIsSupported() {
+  constexpr unsigned kFeatures = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE, kYmmState = 6;
   unsigned a, b, c, d;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kFeatures) != kFeatures) return false;
+  asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));  // Does the system save the registers?
+  if ((a & kYmmState) != kYmmState) return false;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
 }
 
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
