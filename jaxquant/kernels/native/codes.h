@@ -160,8 +160,7 @@ class TableCodes {
 // The rows of codes of one matrix, eight channels at a time.
 class Panels {
  public:
-  Panels(const Weights& w, int64_t matrix)
-      : w_(w), codes_(w.rows(matrix)) {}
+  Panels(const Weights& w, int64_t matrix) : w_(w), codes_(w.rows(matrix)) {}
 
   // A panel that passes the last channel is served from a padded copy.
   const uint8_t* At(int64_t channel) {

@@ -32,14 +32,16 @@ struct Strip {
 template <int Rows>
 void AddTile(Strip& strip, const Activations<FloatArithmetic>& x, int64_t row, float* tile) {
   __m256 sums[Rows][2];
-  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { sums[i / 2][i % 2] = _mm256_load_ps(tile + i * kLanes); });
+  Unroll<2 * Rows>([&](auto i)
+                       JQ_LAMBDA { sums[i / 2][i % 2] = _mm256_load_ps(tile + i * kLanes); });
   const __m256i* w = strip.steps;
   const int32_t* steps = x.Steps(row, strip.first_chunk);
   for (int64_t c = strip.first_chunk; c < strip.end_chunk; ++c, w += 2 * kChunk, steps += kChunk) {
     strip.next.Step();
     Accumulate<FloatArithmetic>(w, steps, sums);
   }
-  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { _mm256_store_ps(tile + i * kLanes, sums[i / 2][i % 2]); });
+  Unroll<2 * Rows>([&](auto i)
+                       JQ_LAMBDA { _mm256_store_ps(tile + i * kLanes, sums[i / 2][i % 2]); });
 }
 
 template <int Rows, class Arithmetic>
@@ -94,7 +96,8 @@ void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, i
       strip.next = decoder.After(s, chunk, strip.end_chunk);
       if constexpr (Arithmetic::kInteger) {
         const int64_t group = strip.span / x.group_spans * 2 * kLanes;
-        for (int half = 0; half < 2; ++half) strip.groups[half] = decoder.Groups(2 * s + half) + group;
+        for (int half = 0; half < 2; ++half)
+          strip.groups[half] = decoder.Groups(2 * s + half) + group;
       }
       for (int64_t r = 0; r < rows; r += Arithmetic::kTileRows) {
         WithConstant<Arithmetic::kTileRows>(rows - r, [&](auto tile_rows) JQ_LAMBDA {

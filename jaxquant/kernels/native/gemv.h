@@ -78,7 +78,8 @@ void Gemv(const Problem& p, const Workers& workers) {
       WithConstant<kGemvRows>(p.rows, [&](auto rows) JQ_LAMBDA {
         constexpr int kRows = decltype(rows)::value;
         __m256 total[kRows] = {};
-        GemvPanel<Arithmetic, kRows>(codes, packed.At(channel), w.row_bytes(), groups, x, row, total);
+        GemvPanel<Arithmetic, kRows>(codes, packed.At(channel), w.row_bytes(), groups, x, row,
+                                     total);
         for (int r = 0; r < kRows; ++r) {
           StoreUpTo(p.y + (row + r) * w.channels + channel, total[r], w.channels - channel);
         }

@@ -66,7 +66,8 @@ class Scales {
   void DecodePanel(int64_t channel, float* staging, float* out) const {
     const int64_t groups = w_.groups, stride = groups * sizeof(float);
     const float* scales = Stage(w_.scales, channel, staging);
-    const float* offsets = has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
+    const float* offsets =
+        has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
     const bool zero_points = w_.offsets.type == Type::kByte;
     const __m256 unit = _mm256_set1_ps(unit_), zero = _mm256_set1_ps(zero_);
     for (int64_t g = 0; g < groups; g += 4, out += 8 * kLanes) {

@@ -97,7 +97,8 @@ class DepthStrips {
   Lookahead After(int64_t strip, int64_t, int64_t end_chunk) const {
     const int64_t share = CeilDiv(kBlockSteps, strips_), bytes = Codes::kChunkBytes;
     const int64_t offset = (end_chunk * kChunk + strip * share) * w_.row_bytes();
-    return {rows_, offset + first_ / kChunk * bytes, w_.row_bytes(), share, CeilDiv(strips_, 2) * bytes};
+    return {rows_, offset + first_ / kChunk * bytes, w_.row_bytes(), share,
+            CeilDiv(strips_, 2) * bytes};
   }
 
   // The strips of a block must be decoded in order, since the first decodes the block's scales.
