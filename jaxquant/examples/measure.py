@@ -36,15 +36,18 @@ def decoder(model: Model, prompt: Sequence[int], count: int) -> Callable[[], np.
 
 
 def median_seconds(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
-    """Times the runs in turn, so that a drift in the machine's speed affects them alike."""
+    """Times the runs in turn, so that a drift in the machine's speed affects them alike.
 
-    def seconds(run: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    times = [[seconds(run) for run in runs] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    The order changes each round, since a run can slow the one after it by a fifth.
+    """
+    rng = np.random.default_rng(0)
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for i in rng.permutation(len(runs)):
+            start = time.perf_counter()
+            runs[i]()
+            times[i].append(time.perf_counter() - start)
+    return [statistics.median(seconds) for seconds in times]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,9 +14,11 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
   constexpr int kChains = Arithmetic::kInteger ? 1 : Rows == 1 ? 4 : 2;
   constexpr int64_t kPanelChunkBytes = kLanes * Codes::kChunkBytes;
   const int64_t ahead = std::max(kLanes * stride, kLeastPrefetchBytes);
-  typename Arithmetic::Sum sums[Rows][kChains] = {};
+  // A table has no bias, so its scale can wait for the end of the group.
+  constexpr bool kScaleLast = !Arithmetic::kInteger && std::is_same_v<Codes, TableCodes>;
   for (int64_t c = 0, span = 0, left = x.group_spans; c < x.chunks; ++span) {
-    __m256i dots[Rows] = {};
+    typename Arithmetic::Sum sums[Rows][kChains] = {};
+    [[maybe_unused]] __m256i dots[Rows] = {};
     for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
       // Eight short rows defeat the hardware prefetcher, so fetch the next panel, in order.
       Unroll<kPanelChunkBytes / kCacheLine>([&](auto line) JQ_LAMBDA {
@@ -31,7 +33,14 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
               Arithmetic::Accumulate(sums[r][chain], w, Broadcast(steps + r * kBlockSteps + step));
         });
       };
-      Arithmetic::ForEachStep(codes, panel + c * Codes::kChunkBytes, stride, groups, accumulate);
+      const uint8_t* chunk = panel + c * Codes::kChunkBytes;
+      if constexpr (kScaleLast) {
+        codes.ForEachFloat(chunk, stride, [&](int k, __m256 w) JQ_LAMBDA {
+          accumulate(k, _mm256_castps_si256(w));
+        });
+      } else {
+        Arithmetic::ForEachStep(codes, chunk, stride, groups, accumulate);
+      }
       if constexpr (Arithmetic::kInteger) {
         Unroll<Rows>([&](auto r) JQ_LAMBDA {
           dots[r] = _mm256_add_epi32(dots[r], Arithmetic::Widen(sums[r][0]));
@@ -39,17 +48,17 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
         });
       }
     }
-    if constexpr (Arithmetic::kInteger) {
-      Unroll<Rows>([&](auto r) JQ_LAMBDA {
+    Unroll<Rows>([&](auto r) JQ_LAMBDA {
+      if constexpr (Arithmetic::kInteger) {
         total[r] = AddSpan(total[r], dots[r], groups, x.Spans(row, span)[r]);
-      });
-    }
-    if (--left == 0) left = x.group_spans, groups += 2 * kLanes;
-  }
-  if constexpr (!Arithmetic::kInteger) {
-    Unroll<Rows * kChains>([&](auto i) JQ_LAMBDA {
-      total[i % Rows] = _mm256_add_ps(total[i % Rows], sums[i % Rows][i / Rows]);
+      } else {
+        __m256 sum = sums[r][0];
+        for (int chain = 1; chain < kChains; ++chain) sum = _mm256_add_ps(sum, sums[r][chain]);
+        total[r] = kScaleLast ? _mm256_fmadd_ps(sum, _mm256_load_ps(groups), total[r])
+                              : _mm256_add_ps(sum, total[r]);
+      }
     });
+    if (--left == 0) left = x.group_spans, groups += 2 * kLanes;
   }
 }
 
