@@ -63,10 +63,6 @@ def _remat(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     )(args)
 
 
-def _call(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    return evaluate(eqn.params["call_jaxpr"], args)
-
-
 def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | None:
     if eqn.params.get("branches_platforms"):  # `switch` would lower every platform's branch.
         return None
@@ -199,7 +195,6 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
 RULES: dict[str, Callable[[Evaluate, JaxprEqn, list[Any]], Any]] = {
     "jit": _jit,
     "remat2": _remat,
-    "closed_call": _call,
     "cond": _cond,
     "while": _while,
     "scan": _scan,

@@ -173,6 +173,16 @@ def test_non_finite_weights_stay_visible(fmt, bad, normal):
         assert relative_error(decoded[:, 2:], w[:, 2:]) < 0.17
 
 
+@pytest.mark.slow
+def test_more_than_2_to_the_31_weights(normal):
+    """Needs 18 GB."""
+    first, last = (jnp.asarray(normal(1024, 4096), jnp.bfloat16) for _ in range(2))
+    q = jq.quantize(jnp.concatenate([first] * 519 + [last]), "int4", axis=1)
+    assert q.size > 2**31
+    assert_within_a_step(f64(last), jax.tree.map(lambda leaf: leaf[-1024:], q))
+    assert relative_error(jq.dequantize(q)[-1024:], last) < 0.1
+
+
 def test_default_axes(normal):
     assert [jq.quantize(normal(*[4] * n), "int8").axis for n in (1, 2, 3)] == [0, 0, 1]
     w = normal(2, 32, 4) * np.float32([1, 1000]).reshape(2, 1, 1)

@@ -78,6 +78,18 @@ def test_control_flow(name, normal):
     quantize_and_check(fn, normal(*shape) / 6, normal(3, 40), format=DOUBLE, kernels=kernels)
 
 
+@pytest.mark.parametrize("wrap", [jax.checkpoint, jax.jit, lambda f: f])
+def test_a_function_that_differentiates_its_own_scan(wrap, normal):
+    def fn(w, x):
+        step = wrap(lambda x, w: (layer(x, w), None))
+        return jax.grad(lambda x: lax.scan(step, x, w)[0].sum())(x)
+
+    x, w = normal(3, 40), normal(2, 40, 40) / 6
+    q = jq.quantize_params(fn, w, x, format="int4")
+    assert_close(jq.quantized(fn)(q, x), fn(as_floats(q), x))
+    assert not programs.count_calls(jq.quantized(fn), q, x)["_dequantize"]
+
+
 def test_while_loop(normal):
     def fn(w, x):
         def unfinished(state):
@@ -96,6 +108,15 @@ def test_loops_that_change_a_weight_or_scan_along_its_groups(normal):
     assert_runs(
         fn, jq.quantize(normal(40, 40) / 20, "int4"), normal(3, 40), kernels=0, dequantizes=2
     )
+
+
+def test_a_choice_by_platform_stays_one(normal):
+    def fn(w, x):
+        return lax.platform_dependent(x, w, cpu=layer, default=lambda x, w: jnp.cos(x @ w))
+
+    q, x = jq.quantize(normal(40, 40) / 6, "int4"), normal(3, 40)
+    assert_runs(fn, q, x, kernels=0, dequantizes=1)
+    assert "cosine" not in jax.jit(jq.quantized(fn)).lower(q, x).as_text()
 
 
 def test_a_jitted_function_is_compiled_once(normal):
@@ -204,6 +225,14 @@ def test_shard_map_over_some_axes(normal):
         return jax.shard_map(lambda w, x: x @ w, mesh=mesh, axis_names={"data"}, **specs)(w, x)
 
     quantize_and_check(fn, normal(64, 8) / 8, normal(4, 64), kernels=1)
+
+
+def test_shard_map_outside_jit(normal):
+    x, params = normal(4, 40), {"up": normal(40, 256) / 6, "down": normal(256, 40) / 16}
+    fn = functools.partial(tensor_parallel, make_mesh())
+    q = jq.quantize_params(fn, params, x, format="int4")
+    want = np.tanh(x @ reference.decode(q["up"])) @ reference.decode(q["down"])
+    assert_close(jq.quantized(fn)(q, x), want)
 
 
 def test_quantized_inside_shard_map(normal):
