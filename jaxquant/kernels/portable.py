@@ -105,7 +105,7 @@ def _gemv(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     """Sums each word's products in the same loop that unpacks it. Returns `[channels, rows]`."""
     element = element_of(q.format)
     depth = padded_depth_of(q)
-    group = group_length(q.format, depth)
+    group = group_length(q.format, depth) if q.scales.shape[-1] > 1 else depth
     run = math.gcd(group, depth)  # The inner loop, which is faster the longer it is.
     planes = unpack_planes(q.codes, element.bits)
     x = x.reshape(len(x), -1, len(planes), CHUNK // len(planes)).transpose(2, 0, 1, 3)

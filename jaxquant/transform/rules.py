@@ -23,8 +23,8 @@ from jaxquant.ops.varying import vary
 from jaxquant.transform.weight import Weight, values_of
 
 
-def _result(eqn: JaxprEqn, index: int = 0) -> Any:
-    return eqn.outvars[index].aval
+def _result(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
 
 
 def _typed_as_result(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> Any:

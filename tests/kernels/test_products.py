@@ -56,11 +56,12 @@ def test_groups_that_end_between_tiles(group, backend, normal):
     assert_all_products(normal(5, depth), normal(5, 24), q, backend)
 
 
-@pytest.mark.parametrize("group", [1, 7, 16, 48])
+@pytest.mark.parametrize("group", [1, 7, 16, 48, 100, 112, 1000])
 @pytest.mark.parametrize("rows", [1, 5])
-def test_any_group_size(group, rows, normal):
+@pytest.mark.parametrize("choice", ["auto", "jnp"])
+def test_any_group_size(group, rows, choice, normal):
     q = jq.quantize(normal(100, 24), Format("int4", group_size=group, offset="int"))
-    assert_all_products(normal(rows, 100), normal(rows, 24), q, "auto")
+    assert_all_products(normal(rows, 100), normal(rows, 24), q, choice)
 
 
 @both_computes
