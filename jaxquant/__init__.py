@@ -4,7 +4,10 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import fake_quantize, quantize
-from jaxquant.ops.matmul import explain, matmul
+from jaxquant.ops.brgemm import brgemm
+from jaxquant.ops.dense import dense
+from jaxquant.ops.explain import explain
+from jaxquant.ops.matmul import matmul
 from jaxquant.transform.quantize_params import quantize_params
 from jaxquant.transform.quantized import quantized
 from jaxquant.transform.report import report
@@ -12,6 +15,8 @@ from jaxquant.transform.report import report
 __all__ = [
     "Format",
     "QArray",
+    "brgemm",
+    "dense",
     "dequantize",
     "explain",
     "fake_quantize",

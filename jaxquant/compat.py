@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn
+
+MOSAIC_VERSION = "0.11.2"  # The oldest JAX for which the Pallas kernels compile.
+HAS_MOSAIC = jax.__version_info__ >= tuple(map(int, MOSAIC_VERSION.split(".")))
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def default_backend(monkeypatch):
     monkeypatch.delenv("JAXQUANT_BACKEND", raising=False)
+    monkeypatch.delenv("JAXQUANT_INTERPRET", raising=False)
 
 
 @pytest.fixture(autouse=True, scope="module")

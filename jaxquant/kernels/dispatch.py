@@ -1,22 +1,71 @@
 """Chooses a back end for a product."""
 
+import dataclasses
 import functools
+import importlib
 import math
 import os
+from typing import Any, Literal, cast
 
 import jax
 from jax import lax
 
-from jaxquant.formats.qarray import QArray
-from jaxquant.kernels import native, portable
-from jaxquant.kernels.interface import Backend, Product
+from jaxquant import compat
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.kernels.device import ASSUMED, CPU, Device
+from jaxquant.kernels.interface import Backend, Matrices, Product
+from jaxquant.kernels.wrong_platform import raise_when_lowered
 
-BACKENDS: dict[str, Backend] = {"native": native, "jnp": portable}
+# Each back end's module, and the platform that it is confined to.
+BACKENDS = {
+    "native": ("native", "cpu"),
+    "pallas_gpu": ("pallas_gpu", "cuda"),
+    "pallas_tpu": ("pallas_tpu", "tpu"),
+    "jnp": ("portable", None),
+}
 
-# For each platform, the back ends that `auto` tries, in order, before it settles for jnp.
-PREFERRED = {"cpu": ("native",)}
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """None matches anything."""
+
+    platform: str | None
+    generations: range | None
+    weights: Literal["float", "quantized"] | None
+    matrix_size: range | None
+    backend: str
+    reason: str
+
+
+_SMALL = range(128 * 128)
+
+# `auto` takes the first rule that matches. If its back end refuses the product, jnp serves.
+# fmt: off
+TABLE = (
+    Rule(None,   None,           "float",     None,   "jnp",
+         "no kernel of ours has been measured to beat XLA's own matmul on float weights"),
+    Rule("cpu",  None,           "quantized", None,   "native",
+         "it is the fastest on cpu"),
+    Rule(None,   None,           "quantized", _SMALL, "jnp",
+         "the weight is too small to fill a kernel's tile"),
+    Rule("cuda", range(80, 130), "quantized", None,   "pallas_gpu",
+         "it decodes the weight in registers"),
+    Rule("tpu",  range(5, 7),    "quantized", None,   "pallas_tpu",
+         "it decodes the weight in VMEM"),
+    Rule(None,   None,           None,        None,   "jnp",
+         "no other back end has kernels for this device"),
+)
+# fmt: on
 
 _ENVIRONMENT_VARIABLE = "JAXQUANT_BACKEND"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What decides the choice, besides the product. It is read at trace time."""
+
+    backend: str
+    device: Device
 
 
 def resolve(backend: str) -> str:
@@ -30,43 +79,101 @@ def resolve(backend: str) -> str:
     return backend
 
 
-def choose(backend: str, platform: str, q: QArray, product: Product) -> tuple[str, str]:
-    """The name of the back end to run, and why. Raises if one asked for by name cannot run."""
-    preferred = PREFERRED.get(platform, ())
-    if backend != "auto":
-        on_platform = backend == "jnp" or backend in preferred
-        refusal = BACKENDS[backend].refusal(q, product)
-        if refusal or not on_platform:
-            why = refusal or f"it has no kernel for {platform}"
-            raise ValueError(f"backend={backend!r} cannot run this product: {why}. Use 'auto'.")
-        return backend, "it was asked for by name"
-    refusals = []
-    for name in preferred:
-        if (refusal := BACKENDS[name].refusal(q, product)) is None:
-            return name, f"it is the fastest on {platform}"
-        refusals.append(f"{name} cannot run: {refusal}")
-    return "jnp", "; ".join(refusals) or f"no other back end runs on {platform}"
+def load(name: str) -> Backend:
+    """Imports late, since Pallas is slow to import and an old JAX lacks parts of it."""
+    return cast(Backend, importlib.import_module(f"jaxquant.kernels.{BACKENDS[name][0]}"))
 
 
-def run(x: jax.Array, q: QArray, product: Product, backend: str) -> jax.Array:
-    """Multiplies `x[*batch, *rows, inner]` by `q[*batch, channels, depth]` on one device.
+def choose(x: Any, w: Matrices, product: Product, request: Request) -> tuple[str, str]:
+    """The back end to run on `request.device`, and why. Raises if one asked for by name cannot."""
+    device = request.device
+    if request.backend != "auto":
+        if refusal := _refusal(request.backend, x, w, product, device):
+            raise ValueError(_cannot_run(request.backend, refusal))
+        return request.backend, "it was asked for by name"
+    rule = _rule_for(w, device)
+    if refusal := _refusal(rule.backend, x, w, product, device):
+        return "jnp", f"{rule.backend} cannot run: {refusal}"
+    return rule.backend, rule.reason
+
+
+def _rule_for(w: Matrices, device: Device) -> Rule:
+    return next(
+        rule
+        for rule in TABLE
+        if rule.platform in (None, device.platform)
+        and (rule.generations is None or device.generation in rule.generations)
+        and rule.weights in (None, "quantized" if is_qarray(w) else "float")
+        and (rule.matrix_size is None or math.prod(w.shape[-2:]) in rule.matrix_size)
+    )
+
+
+def _refusal(name: str, x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+    if BACKENDS[name][1] not in (None, device.platform):
+        return _elsewhere(name, device.platform)
+    if name.startswith("pallas"):
+        if not compat.HAS_MOSAIC:
+            return f"it needs JAX {compat.MOSAIC_VERSION} or later, not {jax.__version__}"
+        if any(map(jax.export.is_symbolic_dim, (*x.shape, *w.shape))):
+            return "its tiles cannot be chosen for a symbolic shape"
+    return load(name).refusal(x, w, product, device)
+
+
+def _elsewhere(name: str, platform: str) -> str:
+    return f"it runs on {BACKENDS[name][1]} and has no kernel for {platform}"
+
+
+def _cannot_run(name: str, why: str) -> str:
+    return f"backend={name!r} cannot run this product: {why}. Use 'auto'."
+
+
+def is_left_to_xla(w: Matrices, request: Request) -> bool:
+    """Whether the product is one plain dot on every platform, which needs no rules of ours."""
+    if is_qarray(w):
+        return False
+    if request.backend != "auto":
+        return request.backend == "jnp"
+    return all(_rule_for(w, device).backend == "jnp" for device in candidates(request))
+
+
+def candidates(request: Request) -> list[Device]:
+    """The devices for which to choose. On any other platform `auto` takes jnp."""
+    if request.backend == "auto":
+        # A process with an accelerator may still keep arrays on its CPU.
+        is_alone = request.device == CPU or request.device.interpreted
+        return [request.device] if is_alone else [request.device, CPU]
+    platform = BACKENDS[request.backend][1]
+    return [request.device if platform in (None, request.device.platform) else ASSUMED[platform]]
+
+
+def run(
+    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
+) -> jax.Array:
+    """Multiplies `x[*batch, *rows, inner]` by `w[*batch, channels, depth]` on one device.
 
     The platform is chosen at lowering. Each platform's back end is chosen here, beforehand, because
     `platform_dependent` traces every branch.
     """
-    batch = q.ndim - 2
+    batch = w.ndim - 2
     rows = x.shape[batch:-1]
     x = x.reshape(*x.shape[:batch], math.prod(rows), x.shape[-1])
-    names = {
-        platform: choose(backend, platform, q, product)[0]
-        for platform, preferred in PREFERRED.items()
-        if backend in ("auto", *preferred)
-    }
-    names = {platform: name for platform, name in names.items() if name != "jnp"}
-    if backend in ("auto", "jnp"):
-        names["default"] = "jnp"
-    branches = {
-        key: functools.partial(BACKENDS[n].run, product=product) for key, n in names.items()
-    }
-    y = lax.platform_dependent(x, q, **branches)
-    return y.reshape(*x.shape[:batch], *rows, y.shape[-1])
+
+    def branch(name: str, device: Device) -> Any:
+        return functools.partial(load(name).run, product=product, device=device)
+
+    branches = {}
+    for device in candidates(request):
+        name, _ = choose(x, w, product, Request(request.backend, device))
+        if name != "jnp":
+            branches["cpu" if device.interpreted else device.platform] = branch(name, device)
+    if request.backend in ("auto", "jnp"):
+        default = branch("jnp", request.device)
+    else:
+        default = functools.partial(_refuse, request.backend, product)
+    y = lax.platform_dependent(x, w, bias, default=default, **branches)
+    return y.reshape(*y.shape[:-2], *rows, y.shape[-1])
+
+
+def _refuse(name: str, product: Product, x: jax.Array, w: Matrices, bias: Any) -> jax.Array:
+    result = jax.eval_shape(lambda: product.epilogue(product.zeros(x, w)))
+    return raise_when_lowered(x, result, lambda where: _cannot_run(name, _elsewhere(name, where)))

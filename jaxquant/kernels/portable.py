@@ -2,39 +2,53 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxquant.formats.dequantize import decode, look_up
 from jaxquant.formats.format import element_of, group_length
-from jaxquant.formats.packing import CHUNK, merge_groups, resize, split_groups, unpack_planes
+from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack_planes
 from jaxquant.formats.qarray import QArray, depth_of, groups_fill_chunks, padded_depth_of
 from jaxquant.formats.scales import decode_scales
-from jaxquant.kernels.interface import TIE_BREAK, Product
+from jaxquant.kernels.activations import int8_table, round_to_int8
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.float_sums import float_sums
+from jaxquant.kernels.interface import Matrices, Product
 from jaxquant.kernels.tiles import map_tiles, sum_tiles
 
 _GEMV_ROWS = 2
 _FEW_ROWS = 64
 
 
-def refusal(q: QArray, product: Product) -> str | None:
+def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
     return None
 
 
-def describe(rows: int, q: QArray, product: Product, platform: str) -> str:
-    if platform != "cpu":
+def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
+    if not isinstance(w, QArray):
+        return "XLA's matmul"
+    if device.platform != "cpu":
         return "decode, then dot"
-    return "fused GEMV" if _is_gemv(rows, q, product) else "decode and dot, tile by tile"
+    return "fused GEMV" if _is_gemv(x.shape[-2], w, product) else "decode and dot, tile by tile"
 
 
-def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
+def run(
+    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, device: Device
+) -> jax.Array:
+    sums = _quantized_sums(x, w, product) if isinstance(w, QArray) else float_sums(x, w, product)
+    return product.epilogue(sums, bias)
+
+
+def _quantized_sums(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     if q.ndim > 2:
-        return jax.vmap(functools.partial(run, product=product))(x, q)
+        return jax.vmap(functools.partial(_quantized_sums, product=product))(x, q)
     if product.compute == "int8":
-        x = _round_to_int8(x, group_length(q.format, depth_of(q)))
+        # XLA multiplies the values that the codes stand for faster as floats.
+        codes, scales = round_to_int8(x, group_length(q.format, depth_of(q)))
+        x = merge_groups(codes * scales, x.shape[-1])
     if not product.transposed:
         x = resize(x, padded_depth_of(q))
     branches = {"cpu": _on_cpu, "default": _at_once}
@@ -44,20 +58,9 @@ def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     return y[:, : depth_of(q)] if product.transposed else y
 
 
-def _round_to_int8(x: jax.Array, group: int) -> jax.Array:
-    """The values that int8 activations stand for. XLA multiplies them faster as floats."""
-    groups = split_groups(x.astype(jnp.float32), group)
-    scales = jnp.abs(groups).max(-1, keepdims=True) * np.float32(1 / 127)
-    scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan)
-    codes = jnp.round(groups * (TIE_BREAK / jnp.where(scales > 0, scales, 1)))
-    return merge_groups(codes * scales, x.shape[-1])
-
-
 def _table(q: QArray, product: Product) -> list[float] | None:
     table = element_of(q.format).table
-    if table and product.compute == "int8":
-        return [round(value * 127) / 127 for value in table]
-    return None
+    return [v / 127 for v in int8_table(table)] if table and product.compute == "int8" else None
 
 
 def _dot(x: jax.Array, q: QArray, product: Product) -> jax.Array:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.interface import Epilogue, Product
 from jaxquant.ops.options import Compute
 
 
@@ -21,9 +21,14 @@ class Contraction:
         """The contraction of the backward pass."""
         return Contraction(self.batch, self.outer, self.inner, not self.transposed)
 
-    def product(self, compute: Compute) -> Product:
+    def product(self, compute: Compute, epilogue: Epilogue) -> Product:
         """int8 compute needs groups that run along the contracted axes, and is float otherwise."""
-        return Product(self.transposed, None if self.transposed else compute)
+        return Product(self.transposed, None if self.transposed else compute, epilogue=epilogue)
+
+
+def of_float_matrix(contracted: int) -> Contraction:
+    """The kernels see a float matrix as it lies: its rows are the channels."""
+    return Contraction((), (contracted,), (1 - contracted,), transposed=contracted == 0)
 
 
 def plan(q: QArray, contracted: Collection[int], batch: Collection[int]) -> Contraction | None:

@@ -18,18 +18,21 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import with_plain_scales
 from jaxquant.formats.sharding import depth_units, mesh_axes, shard_count
 from jaxquant.kernels import dispatch
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.dispatch import Request
+from jaxquant.kernels.interface import Epilogue, Matrices, Product
 
 
-def partitioned(x: jax.Array, q: QArray, product: Product, backend: str) -> jax.Array:
+def partitioned(
+    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
+) -> jax.Array:
     """`dispatch.run`, for operands that may be sharded along any axis."""
-    units = depth_units(q)
+    units = depth_units(w) if isinstance(w, QArray) else w.shape[-1]
 
     def split(a: jax.Array) -> jax.Array:
         return a.reshape(*a.shape[:-1], units if a.shape[-1] > 1 else 1, -1)
 
-    x = x if product.transposed else split(x)
-    y = _partitionable(product, backend)(x, _map_matrix_leaves(split, q))
+    x, bias = _map_depth_side(split, x, bias, product)
+    y = _partitionable(product, request, bias is not None)(x, _map_matrix_leaves(split, w), bias)
     return _merge(y) if product.transposed else y
 
 
@@ -37,22 +40,31 @@ def _merge(a: jax.Array) -> jax.Array:
     return lax.collapse(a, a.ndim - 2)
 
 
-def _map_matrix_leaves(fn: Any, q: QArray) -> QArray:
-    codes, scales, offsets = jax.tree.map(fn, (q.codes, q.scales, q.offsets))
-    return dataclasses.replace(q, codes=codes, scales=scales, offsets=offsets)
+def _map_depth_side(fn: Any, x: jax.Array, bias: Any, product: Product) -> tuple[jax.Array, Any]:
+    """Applies `fn` to whichever of the two ends in the depth."""
+    return (x, jax.tree.map(fn, bias)) if product.transposed else (fn(x), bias)
+
+
+def _map_matrix_leaves(fn: Any, w: Any) -> Any:
+    if not isinstance(w, QArray):
+        return fn(w)
+    codes, scales, offsets = jax.tree.map(fn, (w.codes, w.scales, w.offsets))
+    return dataclasses.replace(w, codes=codes, scales=scales, offsets=offsets)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # `custom_partitioning` allows no constants.
-def _on_one_shard(product: Product, backend: str, x: jax.Array, q: QArray) -> jax.Array:
-    units = q.codes.shape[-2]
-    x = x if product.transposed else _merge(x)
-    y = dispatch.run(x, _map_matrix_leaves(_merge, q), product, backend)
+def _on_one_shard(
+    product: Product, request: Request, x: jax.Array, w: Matrices, bias: jax.Array | None
+) -> jax.Array:
+    units = jax.tree.leaves(w)[0].shape[-2]
+    x, bias = _map_depth_side(_merge, x, bias, product)
+    y = dispatch.run(x, _map_matrix_leaves(_merge, w), bias, product, request)
     return y.reshape(*y.shape[:-1], units, -1) if product.transposed else y
 
 
-def _name_axes(product: Product, shapes: list[tuple[int, ...]]) -> list[tuple[str, ...]]:
-    """Names the axes of x, of each leaf of q and of the result. `_` marks one that is never cut."""
-    x, codes, *others = shapes
+def _name_axes(product: Product, has_bias: bool, operands: Any) -> list[tuple[str, ...]]:
+    """Names the axes of each leaf and of the result. `_` marks one that is never cut."""
+    x, codes, *others = (tuple(leaf.shape) for leaf in operands[: -1 if has_bias else None])
     batch = tuple(f"batch{i}" for i in range(len(codes) - 3))
     sides = [("units", "unit_"), ("channels",)]
     inner, outer = sides[::-1] if product.transposed else sides
@@ -66,18 +78,23 @@ def _name_axes(product: Product, shapes: list[tuple[int, ...]]) -> list[tuple[st
             for j, name in enumerate(shared, len(batch))
         )
         names.append((*batch, *matrix, f"last{i}_"))
-    return [*names, (*batch, *rows, *outer)]
+    kept = batch[:-1] if product.summed else batch
+    return [*names, *[outer] * has_bias, (*kept, *rows, *outer)]
 
 
-def _sharding_rule(product: Product, mesh: Mesh, operands: Any, results: Any) -> Any:
-    *inputs, output = _name_axes(product, [tuple(operand.shape) for operand in operands])
-    text = f"{', '.join(map(' '.join, inputs))} -> {' '.join(output)}"
-    return text, {"reduction_factors": ("channels" if product.transposed else "units",)}
+def _summed_axes(names: list[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(name for name in names[0] if name not in names[-1] and not name.endswith("_"))
 
 
-def _partition(product: Product, backend: str, mesh: Mesh, operands: Any, result: Any) -> Any:
+def _sharding_rule(product: Product, has_bias: bool, mesh: Mesh, operands: Any, _: Any) -> Any:
+    names = _name_axes(product, has_bias, operands)
+    text = f"{', '.join(map(' '.join, names[:-1]))} -> {' '.join(names[-1])}"
+    return text, {"reduction_factors": _summed_axes(names)}
+
+
+def _partition(product: Product, request: Request, mesh: Mesh, operands: Any, _: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
-    names = _name_axes(product, [leaf.shape for leaf in leaves])
+    names = _name_axes(product, operands[2] is not None, leaves)
     # The weight stays as it is sharded, and the activations move to meet it.
     cuts: dict[str, Any] = {}
     for leaf, axes in ((leaves[1], names[1]), (leaves[0], names[0])):
@@ -88,15 +105,18 @@ def _partition(product: Product, backend: str, mesh: Mesh, operands: Any, result
             if is_free and not name.endswith("_") and size % shard_count(entry, mesh.shape) == 0:
                 cuts[name] = entry
     *inputs, output = (NamedSharding(mesh, PartitionSpec(*map(cuts.get, axes))) for axes in names)
+    summed = tuple(axis for name in _summed_axes(names) for axis in mesh_axes(cuts.get(name)))
 
-    def per_shard(x: jax.Array, q: QArray) -> jax.Array:
+    def per_shard(x: jax.Array, w: Matrices, bias: jax.Array | None) -> jax.Array:
         # This is traced during compilation, where a mesh from `set_mesh` must not annotate it.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            if q.format.double_quant and ("channels" in cuts or "units" in cuts):
-                q = _decode_shard_scales(q, operands[1].scales.shape[-3:], cuts)
-            y = _on_one_shard(product, backend, x, q)
-            summed = cuts.get("channels" if product.transposed else "units")
-            return lax.psum(y, summed) if summed else y
+            if isinstance(w, QArray) and w.format.double_quant and {"channels", "units"} & {*cuts}:
+                w = _decode_shard_scales(w, operands[1].scales.shape[-3:], cuts)
+            if not summed:
+                return _on_one_shard(product, request, x, w, bias)
+            plain = dataclasses.replace(product, epilogue=Epilogue())
+            sums = lax.psum(_on_one_shard(plain, request, x, w, None), summed)
+            return product.epilogue(sums, bias)
 
     return mesh, per_shard, output, jax.tree.unflatten(tree, inputs)
 
@@ -115,11 +135,11 @@ def _decode_shard_scales(q: QArray, whole: tuple[int, ...], cuts: dict[str, Any]
 
 
 @functools.cache
-def _partitionable(product: Product, backend: str) -> Any:
+def _partitionable(product: Product, request: Request, has_bias: bool) -> Any:
     # Closures, since `static_argnums` would keep the tracers of a call alive.
-    call = custom_partitioning(lambda x, q: _on_one_shard(product, backend, x, q))
+    call = custom_partitioning(lambda x, w, bias: _on_one_shard(product, request, x, w, bias))
     call.def_partition(
-        functools.partial(_partition, product, backend),
-        sharding_rule=functools.partial(_sharding_rule, product),
+        functools.partial(_partition, product, request),
+        sharding_rule=functools.partial(_sharding_rule, product, has_bias),
     )
     return call

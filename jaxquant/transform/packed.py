@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.qarray import QArray, kept_axes, stack_ndim
 from jaxquant.formats.rearrange import Selector, select, with_plain_scales
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
+from jaxquant.kernels.interface import Epilogue
 from jaxquant.ops.contraction import Contraction, plan
 from jaxquant.ops.options import Options
 from jaxquant.ops.product import quantized_product
@@ -67,6 +69,7 @@ def _dot_general(
     x: jax.Array,
     dimensions: Any,
     weight_first: bool,
+    dtype: np.dtype,
 ) -> jax.Array:
     (x_contracted, contracted), (x_batch, batch) = dimensions
     q, axes = weight.source, weight.axes
@@ -86,7 +89,7 @@ def _dot_general(
     row_shape = [row.size for row in rows]
     shape = [*(q.shape[a] for a in contraction.batch), *row_shape, math.prod(f.size for f in inner)]
     x = rearrange(x, given, [*stored_batch, *rows, *inner], shape)
-    y = quantized_product(x, q, contraction, weight.options)
+    y = quantized_product(x, q, contraction, weight.options, Epilogue(dtype))
 
     free = [axis for axis in range(len(weight.shape)) if axis not in paired.values()]
     sides: list[tuple[Any, list[int]]] = [

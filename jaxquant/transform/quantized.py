@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.ops.options import Compute, Options, checked_options
+from jaxquant.ops.options import Compute, Options, check_options, checked_options
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.packed import PackedWeight
@@ -29,12 +29,12 @@ def quantized(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
-    checked_options(compute, backend)
+    check_options(compute, backend)
 
     # Copying `__dict__` would expose a jitted function's `lower`, which knows no QArray.
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        options = checked_options(compute, backend)  # Reads JAXQUANT_BACKEND at trace time.
+        options = checked_options(compute, backend)
         traced = trace(fn, args, kwargs)
         if traced.lost_updates:
             raise ValueError(

@@ -46,9 +46,10 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
         weight, other = operands[side], 1 - side
         dimensions = (contracted[other], contracted[side]), (batch[other], batch[side])
         if multiplier := weight.multiplier(contracted[side], batch[side]):
-            multiply = functools.partial(multiplier, dimensions=dimensions, weight_first=side == 0)
-            y = _typed_as_result(eqn, multiply, weight, values_of(operands[other]))
-            return y.astype(_result(eqn).dtype)
+            multiply = functools.partial(
+                multiplier, dimensions=dimensions, weight_first=side == 0, dtype=avals[-1].dtype
+            )
+            return _typed_as_result(eqn, multiply, weight, values_of(operands[other]))
     return None
 
 

@@ -1,33 +1,36 @@
 """The optional C++ back end for x86-64 CPUs with AVX2."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.format import element_of, group_length
-from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import QArray, groups_fill_chunks
+from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import dynamic_tree
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
 from jaxquant.kernels.native import library
 
 _GEMV_ROWS = 3  # kGemvRows in gemv.h
 
 
-def refusal(q: QArray, product: Product) -> str | None:
-    if not groups_fill_chunks(q):
-        return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"
-    return library.load_failure()
+def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+    if not isinstance(w, QArray):
+        return "it takes only quantized weights"
+    return split_chunk_refusal(w) or library.load_failure()
 
 
-def describe(rows: int, q: QArray, product: Product, platform: str) -> str:
-    is_gemv = rows <= _GEMV_ROWS and not product.transposed
+def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
+    is_gemv = x.shape[-2] <= _GEMV_ROWS and not product.transposed
     return "AVX2 GEMV" if is_gemv else "AVX2 batch-reduce GEMM"
 
 
-def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
+def run(
+    x: jax.Array, q: QArray, bias: jax.Array | None, product: Product, device: Device
+) -> jax.Array:
     *batch, channels, depth = q.shape
     stack, outer = math.prod(batch), depth if product.transposed else channels
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
@@ -45,4 +48,4 @@ def run(x: jax.Array, q: QArray, product: Product) -> jax.Array:
         table=np.array(element_of(q.format).table or (), np.float32),
         tree=dynamic_tree() if q.format.double_quant else np.zeros(0, np.float32),
     )
-    return y.reshape(*x.shape[:-1], outer)
+    return product.epilogue(y.reshape(*x.shape[:-1], outer), bias)

@@ -53,7 +53,7 @@ class Activations {
 
  private:
   static constexpr int64_t kTaskValues = 1 << 15;
-  static constexpr float kTieBreak = 1 + 0x1p-18f;  // TIE_BREAK in interface.py
+  static constexpr float kTieBreak = 1 + 0x1p-18f;  // _TIE_BREAK in activations.py
 
   void Prepare(int64_t row) {
     const float* x = p_.x + row * p_.inner();

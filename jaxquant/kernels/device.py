@@ -1,0 +1,56 @@
+"""What a kernel needs to know of the device that it is traced for."""
+
+import dataclasses
+import os
+import re
+
+import jax
+from jax.extend.backend import get_default_device
+
+_INTERPRET_VARIABLE = "JAXQUANT_INTERPRET"
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    platform: str  # As lowering names it: "cpu", "cuda", "rocm" or "tpu".
+    generation: int = 0  # 90 for sm_90, or 5 for a TPU v5e. 0 if there is none, or it is unknown.
+    cores: int = 1  # A GPU's multiprocessors.
+    interpreted: bool = False  # Its kernels run in Pallas's interpreter, on the CPU.
+
+
+CPU = Device("cpu")
+
+MODELS = {
+    "sm_80": Device("cuda", 80, 108),
+    "sm_90": Device("cuda", 90, 132),
+    "sm_100": Device("cuda", 100, 148),
+    "v5e": Device("tpu", 5),
+    "v6e": Device("tpu", 6),
+}
+
+# What a back end that is asked for by name is traced for, in a process that lacks its device.
+# Mosaic GPU assumes the same.
+ASSUMED = {"cpu": CPU, "cuda": MODELS["sm_90"], "tpu": MODELS["v5e"]}
+
+
+def current_device() -> Device:
+    """The default device, from which Mosaic too reads the generation, or the one to interpret."""
+    if name := os.environ.get(_INTERPRET_VARIABLE):
+        if name not in MODELS:
+            raise ValueError(
+                f"{_INTERPRET_VARIABLE}={name!r} is not allowed; use one of {list(MODELS)}."
+            )
+        return dataclasses.replace(MODELS[name], interpreted=True)
+    return from_jax(get_default_device())
+
+
+def from_jax(device: jax.Device) -> Device:
+    if device.platform == "tpu":
+        version = re.search(r"\d+", device.device_kind)
+        return Device("tpu", int(version[0]) if version else 0)
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        return Device(device.platform)
+    capability = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
+    if not capability:  # AMD's are named like "gfx942".
+        return Device("rocm")
+    return Device("cuda", int(capability[1] + capability[2]), device.core_count)
