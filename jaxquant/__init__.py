@@ -4,6 +4,7 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import fake_quantize, quantize
+from jaxquant.formats.tree_shardings import shardings
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
 from jaxquant.ops.explain import explain
@@ -25,4 +26,5 @@ __all__ = [
     "quantize_params",
     "quantized",
     "report",
+    "shardings",
 ]

@@ -1,5 +1,6 @@
 """From a `QArray` back to floats."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
 from jaxquant.formats.qarray import (
@@ -29,9 +31,16 @@ def dequantize(tree: Any) -> Any:
     return jax.tree.map(lambda a: _dequantize(a) if is_qarray(a) else a, tree, is_leaf=is_qarray)
 
 
-@jax.jit
+# An empty array is never read, yet its leaves are what says which devices to run on.
+@functools.partial(jax.jit, keep_unused=True)
 def _dequantize(q: QArray) -> jax.Array:
     validate(q)
+    if explicit_mesh(q):
+        return with_result_sharding(_to_floats, float_type(q).sharding, q)
+    return _to_floats(q)
+
+
+def _to_floats(q: QArray) -> jax.Array:
     values = decode(q)
     # A weight near the dtype's limit may round past it. Only a broken scale may give infinity.
     largest = float(jnp.finfo(q.dtype).max)

@@ -22,6 +22,13 @@ from jaxquant.formats.format import (
     is_integer,
 )
 from jaxquant.formats.packing import CHUNK, merge_groups, pack, split_groups
+from jaxquant.formats.placement import (
+    in_device_memory,
+    keep_sharding,
+    placed_like,
+    typed_like,
+    with_whole_rows,
+)
 from jaxquant.formats.qarray import Layout, QArray, stack_ndim
 from jaxquant.formats.scales import decode_scales, double_quantize, round_scales, round_to
 
@@ -35,6 +42,8 @@ def quantize(
 ) -> QArray:
     """Quantizes one array. A NaN or infinity makes its whole group decode as NaN.
 
+    The result is sharded as `w` is, in the way that `shardings` maps it.
+
     Args:
       w: a float32, bfloat16 or float16 array of any shape.
       format: a `Format`, or a name such as `"int4"`.
@@ -43,6 +52,16 @@ def quantize(
       batch_dims: how many leading axes only stack matrices, which then share no scales.
         By default, those before both `axis` and the last two.
     """
+    return keep_sharding("w", quantize_anywhere(w, format, axis, batch_dims), w)
+
+
+def quantize_anywhere(
+    w: ArrayLike,
+    format: Format | str,
+    axis: int | Sequence[int] | None,
+    batch_dims: int | None,
+) -> QArray:
+    """`quantize`, leaving the result wherever the compiler puts it."""
     if isinstance(w, QArray):
         raise TypeError(
             f"w is already quantized: {w}. To change its format, `dequantize` it first."
@@ -55,7 +74,7 @@ def quantize(
     float_dtype("w.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(w)))
     w = jnp.asarray(w)
     axes = _checked_axes(axis, w.shape)
-    return _quantize(w, fmt, axes, _checked_batch_dims(batch_dims, axes, w.shape))
+    return _quantize(in_device_memory(w), fmt, axes, _checked_batch_dims(batch_dims, axes, w.shape))
 
 
 def fake_quantize(
@@ -69,7 +88,7 @@ def fake_quantize(
 
     @jax.custom_jvp
     def round_trip(w: ArrayLike) -> jax.Array:
-        return dequantize(quantize(w, format, axis=axis, batch_dims=batch_dims))
+        return placed_like(dequantize(quantize_anywhere(w, format, axis, batch_dims)), w)
 
     round_trip.defjvp(lambda primals, tangents: (round_trip(*primals), tangents[0]))
     return round_trip(w)
@@ -118,6 +137,10 @@ def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _quantize(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int) -> QArray:
+    return typed_like(functools.partial(_encode, fmt=fmt, axes=axes, batch_dims=batch_dims), w)
+
+
+def _encode(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int) -> QArray:
     kept = [a for a in range(w.ndim) if a not in axes]
     depth = math.prod(w.shape[a] for a in axes)
     rows = _without_gradient(w).transpose(*kept, *axes).reshape(*(w.shape[a] for a in kept), depth)
@@ -140,6 +163,8 @@ def _quantize(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int)
         zero = _nearest_level(-jnp.minimum(low, 0) / scales, fmt)
         q = dataclasses.replace(q, offsets=zero.astype(jnp.uint8))
     levels = merge_groups(_choose_levels(groups, scales, q), depth + layout.padding)
+    if layout.padding:  # As `shardings` has it: under `shard_map`, each shard would seem padded.
+        levels = with_whole_rows(levels)
     return dataclasses.replace(q, codes=pack(levels, element_of(fmt).bits))
 
 
@@ -182,9 +207,10 @@ def _store_scales(q: QArray) -> QArray:
     slack = 0.5 / (element_of(fmt).top if fmt.offset else element_of(fmt).middle)
     if not fmt.double_quant:
         return dataclasses.replace(q, scales=round_scales(q.scales, fmt.scale_dtype, slack))
-    flat = lax.collapse(q.scales, stack_ndim(q))
+    # The centre is a sum, whose rounding would otherwise depend on the sharding.
+    flat = with_whole_rows(lax.collapse(q.scales, stack_ndim(q)))
     codes, block_scales, centre = double_quantize(flat, fmt.double_quant, fmt.scale_dtype, slack)
-    codes = codes.reshape(q.scales.shape)
+    codes, block_scales = codes.reshape(q.scales.shape), with_whole_rows(block_scales)
     return dataclasses.replace(q, scales=codes, block_scales=block_scales, centre=centre)
 
 

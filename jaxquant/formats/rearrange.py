@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant.formats.qarray import Layout, QArray, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.validate import validate
 
 # Takes an array and one of its axes, and selects along that axis.
 Selector = Callable[[jax.Array, int], jax.Array]
@@ -87,6 +88,7 @@ def reverse_axes(q: QArray) -> QArray:
     grouped = tuple(-1 - axis for axis in grouped_axes(q))
     kept = len(kept_axes(q))
     if kept > 1 or stack_ndim(q):
+        validate(q)  # Once its scales are decoded, a mismatch would no longer show.
         q = _reorder(q, range(kept)[::-1], channel_ndim=kept)
     return dataclasses.replace(q, layout=dataclasses.replace(q.layout, grouped=grouped))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
 
@@ -62,11 +63,23 @@ def double_quantize(
 
     unit = block_scales.astype(jnp.float32)[..., None]
     ratio = deviation / jnp.where(unit == 0, 1, unit)
-    codes = jnp.searchsorted((tree[1:] + tree[:-1]) / 2, ratio)
+    codes = _nearest_in_tree(ratio)
     sign = jnp.where(blocks < 0, -1, 1)
     short = sign * (tree[codes] * unit + centre[..., None]) < jnp.abs(blocks) * (1 - slack)
     codes = jnp.clip(codes + jnp.where(short, sign, 0), 0, 255).astype(jnp.uint8)
     return merge_groups(codes, wanted.shape[-1]), block_scales, centre
+
+
+def _nearest_in_tree(values: jax.Array) -> jax.Array:
+    """A binary search, since `jnp.searchsorted` fails under `shard_map` in JAX 0.10."""
+    tree = dynamic_tree()
+    edges = (tree[1:] + tree[:-1]) / 2
+
+    def halve(i: jax.Array, codes: jax.Array) -> jax.Array:
+        upper = codes + (128 >> i).astype(codes.dtype)
+        return jnp.where(values <= jnp.take(edges, upper - 1, mode="clip"), codes, upper)
+
+    return lax.fori_loop(0, 8, halve, jnp.zeros_like(values, jnp.int32))
 
 
 def _robust_centre(scales: jax.Array) -> jax.Array:
@@ -87,6 +100,8 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     """
     if q.block_scales is None or q.centre is None:
         return q.scales.astype(jnp.float32)
+    if explicit_mesh(q.scales):  # A lookup cannot tell its result's sharding.
+        return with_result_sharding(decode_scales, jax.typeof(q.scales).sharding, q, positions)
     if not q.scales.size:
         return jnp.zeros(q.scales.shape, jnp.float32)
     stack, matrix = q.scales.shape[: stack_ndim(q)], q.scales.shape[stack_ndim(q) :]

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length
@@ -9,6 +10,11 @@ from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of, stack_ndim
 
 _BYTES = (jnp.dtype("uint8"),)
+_SHARD_MAP_ADVICE = (
+    " Under `shard_map`, a shard must hold whole groups and a multiple of 32 weights along them, "
+    "and cannot cut a matrix of double-quantized scales. For those, call `shard_map` inside the "
+    "function that `jaxquant.quantized` wraps, with the specs of the float weights."
+)
 
 
 def validate(q: QArray) -> None:
@@ -17,6 +23,7 @@ def validate(q: QArray) -> None:
         raise ValueError(
             f"The leaves of this QArray do not belong together: {problem}. When mapping over a "
             "tree, pass `is_leaf=lambda a: isinstance(a, jaxquant.QArray)` to keep each one whole."
+            + (_SHARD_MAP_ADVICE if jax.sharding.get_abstract_mesh().manual_axes else "")
         )
 
 

@@ -8,8 +8,9 @@ import jax
 from tqdm import tqdm
 
 from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
+from jaxquant.formats.placement import keep_sharding
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.formats.quantize import quantize
+from jaxquant.formats.quantize import quantize_anywhere
 from jaxquant.transform.discovery import find_uses
 from jaxquant.transform.tracing import is_array, path_name, split_arrays, trace
 
@@ -23,6 +24,7 @@ def quantize_params(fn: Callable[..., Any], params: Any, *args: Any, format: For
 
     A weight is a float leaf of two or more axes that reaches a matrix product or a convolution.
     It is quantized along the axes that are contracted there. `fn` is only traced, never run.
+    Each leaf keeps its sharding, in the way that `shardings` maps it.
 
     Args:
       fn: any JAX function. Bind its keyword arguments with `functools.partial`.
@@ -63,7 +65,8 @@ def quantize_params(fn: Callable[..., Any], params: Any, *args: Any, format: For
     }
     with tqdm(desc="Quantizing", total=total, leave=False, **options) as progress:
         for i, fmt in chosen.items():
-            q = quantize(arrays[i], fmt, axis=uses[i].axis, batch_dims=uses[i].batch_dims)
+            q = quantize_anywhere(arrays[i], fmt, uses[i].axis, uses[i].batch_dims)
+            q = keep_sharding(repr(paths[i]), q, arrays[i])
             arrays[i] = jax.block_until_ready(q)  # So that one leaf's temporaries exist at a time.
             progress.update(q.size)
     return rebuild(arrays)

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.transform.quantize_params import why_not_a_weight
 from jaxquant.transform.tracing import is_array, path_name
@@ -50,9 +52,11 @@ def _row(path: str, w: Any, q: Any) -> tuple[str, ...]:
 
 @jax.jit
 def _relative_error(w: jax.Array, q: QArray) -> jax.Array:
+    if explicit_mesh((w, q)):  # The two need not be sharded alike.
+        return with_result_sharding(_relative_error, PartitionSpec(), w, q)
     w, decoded = w.astype(jnp.float32), dequantize(q).astype(jnp.float32)
     largest = jnp.abs(w).max(initial=0)  # Dividing by it keeps the squares within range.
-    change, size = (jnp.linalg.norm((a / largest).ravel()) for a in (decoded - w, w))
+    change, size = (jnp.sqrt(jnp.square(a / largest).sum()) for a in (decoded - w, w))
     return jnp.where(largest == 0, 0, change / size)
 
 
