@@ -1,5 +1,6 @@
 """Everything that differs between the supported versions of JAX."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 MOSAIC_VERSION = "0.11.2"  # The oldest JAX for which the Pallas kernels compile.
 HAS_MOSAIC = jax.__version_info__ >= tuple(map(int, MOSAIC_VERSION.split(".")))
+# Before, the interpreter could not take the left operand of `wgmma` from registers.
+INTERPRETS_GPU_KERNELS = jax.__version_info__ >= (0, 12)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -27,3 +30,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
     carries = count_whole(eqn.outvars, body.outvars)
     return count_whole(eqn.invars, body.invars) - carries, carries
+
+
+def read_only(ref_type: Any) -> Any:
+    """Marks a Mosaic GPU `RefType` as not written to, in the versions that want to be told."""
+    return dataclasses.replace(ref_type, write=False) if hasattr(ref_type, "write") else ref_type

@@ -2,17 +2,39 @@ import jax
 import numpy as np
 import pytest
 
+from jaxquant import compat
 from jaxquant.kernels.native.library import load_failure
 
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+INTERPRETED = {"sm_90": "pallas_gpu", "sm_80": "pallas_gpu", "v5e": "pallas_tpu"}
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-native", action="store_true", help="fail, not skip, without the native kernel"
     )
+    parser.addoption(
+        "--gpu", action="store_true", help="run on the default device, as `make gpu-check` does"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_generate_tests(metafunc):
+    """`kernel` is each back end in turn, and `float_kernel` each that takes float weights."""
+    for name, on_cpu, interpreted in (
+        ("kernel", ["jnp", "native"], INTERPRETED),
+        ("float_kernel", ["jnp"], ["sm_90", "sm_80"]),
+    ):
+        if name in metafunc.fixturenames:
+            marked = [pytest.param(device, marks=pytest.mark.interpreted) for device in interpreted]
+            choices = ["pallas_gpu"] if metafunc.config.getoption("--gpu") else on_cpu + marked
+            metafunc.parametrize(name, choices, indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +62,31 @@ def backend(request):
     if request.param == "native":
         request.getfixturevalue("native")
     return request.param
+
+
+@pytest.fixture
+def interpret(monkeypatch):
+    """Runs a device's kernels in the interpreter from now on, and returns their back end's name."""
+
+    def start(device):
+        if not (compat.HAS_MOSAIC if device == "v5e" else compat.INTERPRETS_GPU_KERNELS):
+            pytest.skip("this JAX is too old for the interpreter")
+        monkeypatch.setenv("JAXQUANT_INTERPRET", device)
+        return INTERPRETED[device]
+
+    return start
+
+
+def select_kernel(request, interpret):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    if request.param == "pallas_gpu" and jax.default_backend() == "cpu":  # A rehearsal.
+        return interpret("sm_90")
+    return interpret(request.param) if request.param in INTERPRETED else request.param
+
+
+kernel = pytest.fixture(select_kernel, name="kernel")
+float_kernel = pytest.fixture(select_kernel, name="float_kernel")
 
 
 @pytest.fixture

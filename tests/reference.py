@@ -106,6 +106,13 @@ def int8_product(x, q):
     return rounded @ decode(q, table=np.round(NF4 * 127) / 127)
 
 
+def tolerance(backend, dtype, compute=None):
+    """For `assert_close` on a float32 result. Accelerators may round weights to `x`'s dtype."""
+    if compute or not backend.startswith("pallas"):
+        return 1e-5
+    return 6e-3 if np.dtype(dtype).name == "bfloat16" else 1e-3
+
+
 def relative_error(got, want):
     return np.linalg.norm((f64(got) - f64(want)).ravel()) / np.linalg.norm(f64(want).ravel())
 

@@ -16,6 +16,7 @@ class Device:
     generation: int = 0  # 90 for sm_90, or 5 for a TPU v5e. 0 if there is none, or it is unknown.
     cores: int = 1  # A GPU's multiprocessors.
     interpreted: bool = False  # Its kernels run in Pallas's interpreter, on the CPU.
+    precision: str | None = None  # `jax.default_matmul_precision`.
 
 
 CPU = Device("cpu")
@@ -40,8 +41,13 @@ def current_device() -> Device:
             raise ValueError(
                 f"{_INTERPRET_VARIABLE}={name!r} is not allowed; use one of {list(MODELS)}."
             )
-        return dataclasses.replace(MODELS[name], interpreted=True)
-    return from_jax(get_default_device())
+        return as_configured(dataclasses.replace(MODELS[name], interpreted=True))
+    return as_configured(from_jax(get_default_device()))
+
+
+def as_configured(device: Device) -> Device:
+    precision = jax.config.jax_default_matmul_precision
+    return device if device.platform == "cpu" else dataclasses.replace(device, precision=precision)
 
 
 def from_jax(device: jax.Device) -> Device:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxquant import compat
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.kernels.device import ASSUMED, CPU, Device
+from jaxquant.kernels.device import ASSUMED, CPU, Device, as_configured
 from jaxquant.kernels.interface import Backend, Matrices, Product
 from jaxquant.kernels.wrong_platform import raise_when_lowered
 
@@ -143,7 +143,11 @@ def candidates(request: Request) -> list[Device]:
         is_alone = request.device == CPU or request.device.interpreted
         return [request.device] if is_alone else [request.device, CPU]
     platform = BACKENDS[request.backend][1]
-    return [request.device if platform in (None, request.device.platform) else ASSUMED[platform]]
+    return [request.device if platform in (None, request.device.platform) else _assumed(platform)]
+
+
+def _assumed(platform: str) -> Device:
+    return as_configured(ASSUMED[platform])
 
 
 def run(

@@ -16,23 +16,25 @@ every_format = pytest.mark.parametrize("fmt", FORMATS, ids=str)
 both_computes = pytest.mark.parametrize("compute", [None, "int8"])
 
 
-def assert_all_products(x, g, q, backend):
-    w, matmul = reference.decode(q), functools.partial(jq.matmul, backend=backend)
-    assert_close(matmul(x, q), f64(x) @ w)
+def assert_all_products(x, g, q, kernel):
+    w = reference.decode(q)
+    matmul = functools.partial(jq.matmul, backend=kernel, preferred_element_type=jnp.float32)
+    tolerance = reference.tolerance(kernel, x.dtype)
+    assert_close(matmul(x, q), f64(x) @ w, tolerance)
     assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q))
-    assert_close(matmul(g, q.T), f64(g) @ w.T)
+    assert_close(matmul(g, q.T), f64(g) @ w.T, tolerance)
 
 
 @every_format
 @pytest.mark.parametrize("rows", [1, 7])
-def test_every_format(fmt, rows, backend, normal):
+def test_every_format(fmt, rows, kernel, normal):
     # The depth passes a block of every kernel, and nothing divides anything.
     q = jq.quantize(normal(1100, 75), fmt)
-    assert_all_products(normal(rows, 1100), normal(rows, 75), q, backend)
+    assert_all_products(normal(rows, 1100), normal(rows, 75), q, kernel)
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_ragged_shapes(seed, backend, normal):
+def test_ragged_shapes(seed, kernel, normal):
     rng = np.random.default_rng(seed)
     rows = [1, 2, 3, 4, 5, 6, 17, 200][seed % 8]
     depth, channels = (
@@ -40,20 +42,38 @@ def test_ragged_shapes(seed, backend, normal):
         rng.choice([1, 7, 8, 17, 264, 531]),
     )
     q = jq.quantize(normal(depth, channels), FORMATS[seed % len(FORMATS)])
-    assert_all_products(normal(rows, depth), normal(rows, channels), q, backend)
+    assert_all_products(normal(rows, depth), normal(rows, channels), q, kernel)
+
+
+@pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[7], FORMATS[9], FORMATS[10]], ids=str)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_many_rows_of_16_bits(fmt, dtype, kernel, normal):
+    q = jq.quantize(normal(600, 300), fmt)
+    x, g = normal(150, 600).astype(dtype), normal(150, 300).astype(dtype)
+    assert_all_products(x, g, q, kernel)
+
+
+@pytest.mark.parametrize("fmt", [FORMATS[3], FORMATS[11]], ids=str)
+def test_a_stack_of_weights(fmt, kernel, normal):
+    q = jq.quantize(normal(3, 200, 70) * np.float32([1, 10, 100])[:, None, None], fmt)
+    x, g, w = normal(3, 5, 200), normal(3, 5, 70), reference.decode(q)
+    y, pull_back = jax.vjp(lambda x: jq.matmul(x, q, backend=kernel), x)
+    tolerance = reference.tolerance(kernel, x.dtype)
+    for got, want in zip([*y, *pull_back(g)[0]], [*(x @ w), *(g @ w.mT)], strict=True):
+        assert_close(got, want, tolerance)
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-def test_a_weight_used_both_ways(rows, backend, normal):
+def test_a_weight_used_both_ways(rows, kernel, normal):
     q = jq.quantize(normal(128, 256), "int4")
-    assert_all_products(normal(rows, 128), normal(rows, 256), q, backend)
+    assert_all_products(normal(rows, 128), normal(rows, 256), q, kernel)
 
 
 @pytest.mark.parametrize("group", [128, 256, 1536])
-def test_groups_that_end_between_tiles(group, backend, normal):
+def test_groups_that_end_between_tiles(group, kernel, normal):
     depth = 384 if group < 1000 else 3200
     q = jq.quantize(normal(depth, 24), Format("int4", group_size=group))
-    assert_all_products(normal(5, depth), normal(5, 24), q, backend)
+    assert_all_products(normal(5, depth), normal(5, 24), q, kernel)
 
 
 @pytest.mark.parametrize("group", [1, 7, 16, 48, 100, 112, 1000])
@@ -66,45 +86,46 @@ def test_any_group_size(group, rows, choice, normal):
 
 @both_computes
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_16_bit_activations_are_summed_wide(dtype, compute, backend, normal):
+def test_16_bit_activations_are_summed_wide(dtype, compute, kernel, normal):
     x, q = normal(5, 700).astype(dtype), jq.quantize(normal(700, 20), "nf4")
     want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
-    matmul = functools.partial(jq.matmul, x, q, compute=compute, backend=backend)
+    matmul = functools.partial(jq.matmul, x, q, compute=compute, backend=kernel)
     assert matmul().dtype == dtype
     assert_close(matmul(), want, float(jnp.finfo(dtype).eps))
-    assert_close(matmul(preferred_element_type=jnp.float32), want)
+    tolerance = reference.tolerance(kernel, dtype, compute)
+    assert_close(matmul(preferred_element_type=jnp.float32), want, tolerance)
 
 
-def test_int8_compute_rounds_ties_away_from_zero(backend):
+def test_int8_compute_rounds_ties_away_from_zero(kernel):
     largest = np.arange(128, 256, dtype=np.float32)[:, None]
     x = (largest * np.float32([[1, 0.5, -0.5]])).astype(jnp.bfloat16)
     q = jq.quantize(np.eye(3, dtype=np.float32), "int8")
-    y = jq.matmul(x, q, compute="int8", backend=backend, preferred_element_type=jnp.float32)
+    y = jq.matmul(x, q, compute="int8", backend=kernel, preferred_element_type=jnp.float32)
     assert_close(y, largest * np.array([[127, 64, -64]]) / 127)
 
 
-def test_float16_partial_sums_may_pass_its_range(backend):
+def test_float16_partial_sums_may_pass_its_range(kernel):
     x = np.repeat(np.float16([[60000, -60000, 1]]), 64, axis=1)
     q = jq.quantize(np.ones((192, 8), np.float32), "int4")
-    np.testing.assert_allclose(jq.matmul(x, q, backend=backend), 64)
+    np.testing.assert_allclose(jq.matmul(x, q, backend=kernel), 64)
 
 
 @pytest.mark.parametrize("element", ["int4", "int8", "nf4"])
 @pytest.mark.parametrize("rows", [1, 4])
-def test_integer_sums_do_not_overflow(element, rows, backend):
+def test_integer_sums_do_not_overflow(element, rows, kernel):
     # Every code is at its extreme, over a depth whose sum would pass 2**31.
     depth = 140_000
     fmt = Format(element, group_size="channel", offset=None if element == "nf4" else "int")
     q = jq.quantize(np.ones((depth, 2), np.float32), fmt)
-    y = jq.matmul(-np.ones((rows, depth), np.float32), q, compute="int8", backend=backend)
+    y = jq.matmul(-np.ones((rows, depth), np.float32), q, compute="int8", backend=kernel)
     np.testing.assert_allclose(y, -depth, rtol=1e-3)
 
 
 @both_computes
 @pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[6], FORMATS[9]], ids=str)
 @pytest.mark.parametrize("rows", [2, 5])
-def test_non_finite_values_reach_just_their_outputs(fmt, rows, compute, backend, normal):
-    matmul = functools.partial(jq.matmul, compute=compute, backend=backend)
+def test_non_finite_values_reach_just_their_outputs(fmt, rows, compute, kernel, normal):
+    matmul = functools.partial(jq.matmul, compute=compute, backend=kernel)
     for bad in (np.nan, np.inf, -np.inf):
         x, w = normal(rows, 200), normal(200, 20)
         x[1, 199], w[5, 3], w[:, 7] = bad, bad, 0
@@ -112,19 +133,31 @@ def test_non_finite_values_reach_just_their_outputs(fmt, rows, compute, backend,
         np.testing.assert_array_equal(~np.isfinite(matmul(x, jq.quantize(w, fmt))), spoiled)
 
 
-def test_non_finite_gradients_stay_visible(backend, normal):
+def test_non_finite_gradients_stay_visible(kernel, normal):
     g = normal(3, 20)
     g[1, 4] = np.inf
-    dx = jq.matmul(g, jq.quantize(normal(200, 20), "int4").T, backend=backend)
+    dx = jq.matmul(g, jq.quantize(normal(200, 20), "int4").T, backend=kernel)
     assert np.isfinite(dx).sum(1).tolist() == [200, 0, 200]
 
 
 @both_computes
-@pytest.mark.parametrize("magnitude", [1e-30, 1e30])
-def test_extreme_weights(magnitude, compute, backend, normal):
-    x, q = normal(2, 200), jq.quantize(normal(200, 20) * np.float32(magnitude), FORMATS[7])
+@pytest.mark.parametrize(("magnitude", "rows"), [(1e-30, 2), (1e30, 2), (1e-30, 40), (1e30, 40)])
+def test_extreme_weights(magnitude, rows, compute, kernel, normal):
+    x, q = normal(rows, 200), jq.quantize(normal(200, 20) * np.float32(magnitude), FORMATS[7])
     want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
-    assert_close(jq.matmul(x, q, compute=compute, backend=backend), want)
+    y = jq.matmul(x, q, compute=compute, backend=kernel)
+    assert_close(y, want, reference.tolerance(kernel, x.dtype, compute))
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_small_rows_and_channels_beside_huge_ones(rows, kernel, normal):
+    by_row, by_channel = np.resize([1e-12, 1e12], (rows, 1)), np.resize([1e12, 1, 1e-12], 21)
+    x, q = np.float32(normal(rows, 200) * by_row), np.float32(normal(200, 21) * by_channel)
+    q, unit = jq.quantize(q, "int4"), by_row * by_channel
+    y = jq.matmul(x, q, backend=kernel)
+    assert_close(
+        f64(y) / unit, x @ reference.decode(q) / unit, reference.tolerance(kernel, x.dtype)
+    )
 
 
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[7], FORMATS[9]], ids=str)

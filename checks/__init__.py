@@ -1,0 +1,1 @@
+"""Checks of the kernels that need a real compiler or a real device."""

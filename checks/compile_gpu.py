@@ -1,0 +1,88 @@
+"""Compiles every variant of the GPU kernel with the real compilers, with no GPU."""
+
+import argparse
+import concurrent.futures
+import functools
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import jax
+
+import jaxquant as jq
+from checks import described_gpu
+from checks.described_gpu import ARCHITECTURES, Compiled
+from checks.variants import VARIANTS, Variant
+
+
+def instructions_per_weight(compiled: Compiled, rows: int) -> float:
+    """A thread gives eight weights to each 16-bit `wgmma`, or to one `mma` for every 8 rows."""
+    loop = compiled.main_loop()
+    return len(loop) / (8 * (loop.count("HGMMA") + loop.count("HMMA") / -(-rows // 8)))
+
+
+def codes_made(compiled: Compiled) -> list[str]:
+    """The operations whose result is 4-bit codes, which must be read where they lie."""
+    operations = re.findall(r"= u16\[\S+ ([\w-]+)\(", compiled.hlo)
+    return [name for name in operations if name not in ("parameter", "bitcast")]
+
+
+def faults(compiled: Compiled, variant: Variant) -> Iterator[str]:
+    if compiled.spilled_bytes:
+        yield f"spills {compiled.spilled_bytes} bytes"
+    if compiled.is_serialized:
+        yield "wgmma is serialized"
+    if made := codes_made(compiled):
+        yield f"the codes pass through {made}"
+    if variant.budget and instructions_per_weight(compiled, variant.rows) > variant.budget:
+        yield f"over its budget of {variant.budget}"
+
+
+def report(architecture: str, name: str, compiled: Compiled, variant: Variant) -> bool:
+    found = list(faults(compiled, variant))
+    figures = [f"{compiled.registers} registers"]
+    if variant.budget:
+        figures += [f"{instructions_per_weight(compiled, variant.rows):.2f} instructions a weight"]
+    print(
+        f"{architecture} {name}:", ", ".join(figures + [f"FAILED: {f}" for f in found]), flush=True
+    )
+    return not found
+
+
+def check(architecture: str, names: list[str]) -> bool:
+    jax.config.update("jax_platforms", "cpu")
+    devices = described_gpu.devices(architecture, count=8)
+    results = []
+    for variant in map(VARIANTS.__getitem__, names):
+        compiled = described_gpu.compile_for(devices[0], variant, *variant.types())
+        results.append(report(architecture, variant.name, compiled, variant))
+
+    # Under `auto`, a sharded weight must reach the kernel too, and stay where it is.
+    mesh, variant = jax.sharding.Mesh(devices, ("model",)), VARIANTS["nf4-1"]
+    for name, spec in {"N": jax.P(None, "model"), "K": jax.P("model")}.items():
+        x, q = variant.types()
+        wanted = [jax.NamedSharding(mesh, spec) for spec in (jax.P(), spec)]
+        shardings = jq.shardings([x, q], wanted)
+        types = jax.tree.map(lambda a, s: a.update(sharding=s), [x, q], shardings)
+        automatic = functools.partial(variant, backend="auto")
+        compiled = described_gpu.compile_for(devices[0], automatic, *types)
+        results.append(report(architecture, f"{variant.name} along {name}", compiled, variant))
+    return all(results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m checks.compile_gpu", description=__doc__)
+    parser.add_argument("--architecture", choices=ARCHITECTURES, help="by default, each in turn")
+    parser.add_argument("--variant", choices=VARIANTS, action="append", metavar="NAME")
+    options = parser.parse_args()
+    if options.architecture:
+        sys.exit(not check(options.architecture, options.variant or list(VARIANTS)))
+    command = [sys.executable, "-m", "checks.compile_gpu", *sys.argv[1:], "--architecture"]
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        sys.exit(any(pool.map(subprocess.call, ([*command, name] for name in ARCHITECTURES))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The back end for NVIDIA GPUs from Ampere on, in Pallas's Mosaic GPU."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import compat
+from jaxquant.formats.packing import resize
+from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
+from jaxquant.kernels.pallas_gpu.launch import launch
+from jaxquant.kernels.pallas_gpu.plan import Scaling, Tile, make_plan
+from jaxquant.kernels.pallas_gpu.weights import UnalignedWeights, source_of
+
+_INDEX_LIMIT = 2**31 - 2**20  # Indices are 32-bit, and a tile may pass the edge.
+_TF32_PRECISIONS = (None, "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
+
+
+def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+    if device.generation < 80:
+        return f"it needs sm_80 (Ampere) or later, not sm_{device.generation}"
+    if device.interpreted and not compat.INTERPRETS_GPU_KERNELS:
+        return f"its interpreter needs JAX 0.12 or later, not {jax.__version__}"
+    if isinstance(w, QArray):
+        is_rounded = x.dtype == jnp.float32 and not product.compute
+        if is_rounded and device.precision not in _TF32_PRECISIONS:
+            return (
+                f"it multiplies float32 as TF32, and the default precision is {device.precision!r}"
+            )
+        indexed = w.scales.size
+    else:
+        if x.dtype != w.dtype or x.dtype == jnp.float32:
+            return f"operands must be both float16, bfloat16 or int8, not {x.dtype} and {w.dtype}"
+        indexed = w.size if source_of(w) is UnalignedWeights else 0
+    outputs = w.size // w.shape[-2 if product.transposed else -1]
+    if max(indexed, outputs, *x.shape, *w.shape) > _INDEX_LIMIT:
+        return "it is too large for the kernel's 32-bit indices"
+    return split_chunk_refusal(w) if isinstance(w, QArray) else None
+
+
+def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
+    plan = make_plan(x, w, product, device)
+    parts = [f"{plan.instruction} on {plan.rows} x {plan.outer} x {plan.inner} tiles"]
+    parts += [f"split {plan.splits} ways"] * (plan.splits > 1)
+    parts += [f"scaling the {plan.scaling.name.lower()}"] * (plan.scaling is not Scaling.NOTHING)
+    return ", ".join(parts)
+
+
+def run(
+    x: jax.Array,
+    w: Matrices,
+    bias: jax.Array | None,
+    product: Product,
+    device: Device,
+    tile: Tile | None = None,
+) -> jax.Array:
+    """`tile` replaces the table's, for tuning."""
+    if w.dtype == jnp.int8:
+        w, product = _as_int8_rows(w, product)
+    return launch(x, w, bias, make_plan(x, w, product, device, tile))
+
+
+def _as_int8_rows(w: Any, product: Product) -> tuple[jax.Array, Product]:
+    """int8 tensor cores need the inner axis last in both operands, so `brgemm` must reorder one."""
+    w = w.mT if product.transposed else w
+    return resize(w, w.shape[-1] + -w.shape[-1] % 16), dataclasses.replace(
+        product, transposed=False
+    )

@@ -1,0 +1,110 @@
+"""Turns a panel of codes into what the tensor cores multiply, and their sums into results."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant.formats.format import element_of
+from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.activations import int8_table
+from jaxquant.kernels.pallas_gpu import unpack
+from jaxquant.kernels.pallas_gpu.layouts import along, source_layout
+from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling
+
+
+def operands(plan: Plan, q: QArray) -> dict[str, jax.Array]:
+    """Were the table a constant, ptxas would spend an instruction a weight on loading it again."""
+    table = element_of(q.format).table
+    if not table:
+        return {}
+    values = np.array(int8_table(table) if plan.product.compute else table).astype(plan.dtype)
+    return {"table": jnp.asarray(unpack.table_words(values))}
+
+
+class Decoder:
+    """For the codes of `q`, of which only the type is read."""
+
+    def __init__(self, plan: Plan, q: QArray, refs: dict[str, Any]) -> None:
+        self.plan, self.q = plan, q
+        self.table = (
+            [refs["table"][i] for i in range(refs["table"].size)] if "table" in refs else []
+        )
+
+    def load(self, buffer: Any) -> jax.Array:
+        return plgpu.load(buffer, layout=source_layout(buffer.dtype, self.plan.dtype))
+
+    def weights(self, codes: jax.Array, start: int, size: int, groups: Any) -> jax.Array:
+        """Columns `start` to `start + size`, which lie in one run. `groups` are decoded scales."""
+        plan, fmt = self.plan, self.q.format
+        per_word = weights_per_word(element_of(fmt).bits)
+        codes = codes[:, start // per_word : (start + size) // per_word]
+        if plan.product.compute:
+            return self._as_int8(codes)
+        scales, offsets = groups
+        column = functools.partial(plan.inline.column, index=start // plan.run)
+        values = self._as_floats(codes, column(offsets) if fmt.offset == "int" else None)
+        if plan.scaling is Scaling.WEIGHTS:
+            values *= along(column(scales), 0, values)
+        if fmt.offset == "float":
+            values += along(column(self._middle(scales, offsets)), 0, values)
+        return values
+
+    def _middle(self, scales: jax.Array, offsets: jax.Array) -> jax.Array:
+        """The weight that the middle level stands for. Counting from it keeps the terms small."""
+        middle = element_of(self.q.format).middle
+        is_float = self.q.format.offset == "float"
+        return middle * scales + offsets if is_float else (middle - offsets) * scales
+
+    def _as_floats(self, codes: jax.Array, zero_points: jax.Array | None) -> jax.Array:
+        """The table's values, or the levels less their zero point or middle, which is exact."""
+        element, dtype = element_of(self.q.format), self.plan.dtype
+        if element.table:
+            return self.plan.inline.map_words(unpack.table_as_floats, codes, dtype, 4, self.table)
+        base = unpack.float_base(dtype)  # What `values` are for level 0.
+
+        def floats(fn: Any, words: int = 1, **options: int) -> jax.Array:
+            fn = functools.partial(fn, dtype=dtype, **options)
+            return self.plan.inline.map_words(fn, codes, dtype, words)
+
+        if element.bits == 4:
+            values = floats(unpack.levels_as_floats, words=4)
+        elif dtype == jnp.float16:
+            values = floats(unpack.bytes_as_floats, mask=0xFF, flip=0x80)
+        else:  # bfloat16 has room for seven bits. The sign bit lands in the exponent, and adds 128.
+            low, sign = (floats(unpack.bytes_as_floats, mask=mask) for mask in (0x7F, 0x80))
+            values, base = low - sign, -element.middle
+        if zero_points is not None:
+            return values - along(zero_points + base, 0, values)
+        zero = base + element.middle
+        return values - zero if zero else values
+
+    def _as_int8(self, codes: jax.Array) -> jax.Array:
+        element, dtype = element_of(self.q.format), np.dtype(np.int8)
+        if element.table:
+            return self.plan.inline.map_words(unpack.table_as_bytes, codes, dtype, 2, self.table)
+        if element.bits == 8:
+            return codes
+        return self.plan.inline.map_words(unpack.levels_as_bytes, codes, dtype, 2)
+
+    def scale_sums(self, sums: jax.Array, groups: Any, run: int, x_groups: Any) -> jax.Array:
+        """The part of the result that the sums of unscaled `weights` over one run stand for.
+
+        Under int8 compute, `x_groups` are each row's scale and the sum of its rounded values.
+        """
+        fmt, element = self.q.format, element_of(self.q.format)
+        column = functools.partial(self.plan.inline.column, index=run)
+        sums, scales = sums.astype(jnp.float32), column(groups[0])
+        if not self.plan.product.compute:
+            return sums * along(scales, 0, sums)
+        x_scales, x_sums = x_groups
+        unit = 127 if element.table else 2 ** (8 - element.bits)  # What 1 is, in `_as_int8`.
+        result = sums * along(x_scales, 1, sums) * along(scales * (1 / unit), 0, sums)
+        if not fmt.offset:
+            return result
+        # A level less its zero point may not fit int8, so offsets are a term of their own.
+        return result + along(column(self._middle(*groups)), 0, sums) * along(x_sums, 1, sums)

@@ -1,0 +1,161 @@
+"""The steps that Pallas cannot express, written in Mosaic GPU itself.
+
+The interpreter cannot run these. `stand_ins.py` has the same functions for it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
+
+from jaxquant import compat
+from jaxquant.kernels.pallas_gpu.layouts import (
+    PANEL_ROWS,
+    PANEL_SUMS,
+    QUADS,
+    SCALAR,
+    matrix_layout,
+    source_layout,
+)
+from jaxquant.kernels.pallas_gpu.unpack import Word
+
+mma = plgpu.mma
+
+
+def _i32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def _constant(value: Word) -> ir.Value:
+    return mgpu.c(int(np.uint32(value).view(np.int32)), _i32()) if isinstance(value, int) else value
+
+
+def ptx(text: str, *operands: Word) -> ir.Value:
+    """One instruction on 32-bit registers, without side effects."""
+    return llvm.inline_asm(
+        _i32(), list(map(_constant, operands)), text, "=r" + ",r" * len(operands)
+    )
+
+
+class _PtxOps:
+    def shift(self, a: Word, bits: int) -> Word:
+        return (arith.shli if bits > 0 else arith.shrui)(a, _constant(abs(bits))) if bits else a
+
+    def logic(self, fn: Callable[[Any, Any, Any], Any], a: Word, b: Word, c: Word) -> Word:
+        return ptx(f"lop3.b32 $0, $1, $2, $3, {fn(0xF0, 0xCC, 0xAA) & 0xFF};", a, b, c)
+
+    def permute(self, low: Word, high: Word, selector: Word) -> Word:
+        return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector)
+
+
+def _array(registers: list[ir.Value], result: Any) -> mgpu.FragmentedArray:
+    layout = result.layout.to_mgpu()
+    grid = np.empty(len(registers), object)
+    for i, register in enumerate(registers):
+        grid[i] = register
+    return mgpu.FragmentedArray(
+        _registers=grid.reshape(layout.registers_shape(result.shape)),
+        _layout=layout,
+        _is_signed=mgpu.utils.is_signed(result.dtype),
+    )
+
+
+def _vector_type(dtype: Any, length: int) -> ir.Type:
+    return ir.VectorType.get((length,), mgpu.utils.dtype_to_ir_type(dtype))
+
+
+def _as_word(register: ir.Value) -> ir.Value:
+    bits = mgpu.bitwidth(register.type)
+    word = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(bits))
+    return word if bits == 32 else arith.extui(_i32(), word)
+
+
+def map_words(
+    fn: Callable[..., list[Word]],
+    panel: jax.Array,
+    dtype: np.dtype,
+    words: int,
+    table: Sequence[jax.Array] = (),
+    layout: Any = None,
+) -> jax.Array:
+    """Replaces each register of a panel by the `words` results of `fn(ops, word, *table)`.
+
+    Four threads hold neighbouring registers of a row. All their first words come first.
+    """
+    columns = words * panel.shape[1] * max(1, panel.dtype.itemsize // dtype.itemsize)
+    result = plgpu.ShapeDtypeStruct((len(panel), columns), dtype, layout or matrix_layout(dtype))
+
+    arg_types = (source_layout(panel.dtype, dtype), *[SCALAR] * len(table))
+
+    @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
+    def inline(_: Any, panel: mgpu.FragmentedArray, *table: Any) -> mgpu.FragmentedArray:
+        entries = [word.registers.item() for word in table]
+        register_type, registers = _vector_type(dtype, 4 // dtype.itemsize), []
+        for two_rows in panel.registers.reshape(-1, 2):
+            top, bottom = (fn(_PtxOps(), _as_word(r), *entries) for r in two_rows)
+            for pair in zip(top, bottom, strict=True):
+                registers += [mgpu.utils.bitcast(word, register_type) for word in pair]
+        return _array(registers, result)
+
+    return inline(panel, *table)
+
+
+def gather(ref: Any, indices: jax.Array, layout: Any) -> jax.Array:
+    """`ref[indices]`, for a vector in global memory and indices that lie within it."""
+    result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(compat.read_only(plgpu.RefType()), layout), return_type=result)
+    def inline(_: Any, ref: ir.Value, indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        length = layout.to_mgpu().vector_length
+
+        def load(register: ir.Value, lane: int) -> ir.Value:
+            index = arith.index_castui(ir.IndexType.get(), vector.extract(register, [], [lane]))
+            return memref.load(ref, [index])
+
+        register_type = _vector_type(result.dtype, length)
+        registers = [
+            vector.from_elements(register_type, [load(register, i) for i in range(length)])
+            for register in indices.registers.flat
+        ]
+        return _array(registers, result)
+
+    return inline(ref, indices)
+
+
+def column(quads: jax.Array, index: int) -> jax.Array:
+    """`quads[:, index]` of a float32 panel, passed from the one thread of a row that holds it."""
+    result = plgpu.ShapeDtypeStruct(quads.shape[:1], quads.dtype, PANEL_ROWS)
+
+    @plgpu.inline_mgpu(arg_types=(QUADS,), return_type=result)
+    def inline(_: Any, quads: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def share(register: ir.Value) -> ir.Value:
+            word = _as_word(register)
+            # 0x1c1f keeps the source lane within the thread's own four.
+            text = f"shfl.sync.idx.b32 $0, $1, {index}, 0x1c1f, 0xffffffff;"
+            word = llvm.inline_asm(_i32(), [word], text, "=r,r", has_side_effects=True)
+            return mgpu.utils.bitcast(word, register.type)
+
+        return _array([share(r) for r in quads.registers.flat], result)
+
+    return inline(quads)
+
+
+def synchronize() -> None:
+    """Orders the warps' own use of shared memory."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def store_transposed(ref: Any, panel: jax.Array) -> None:
+    """`ref[...] = panel.T`, in global memory."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PANEL_SUMS))
+    def inline(_: Any, ref: ir.Value, panel: mgpu.FragmentedArray) -> None:
+        panel = panel.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT)
+        panel.store_untiled(mgpu.memref_transpose(ref, (1, 0)), optimized=False)
+
+    inline(ref, panel)

@@ -1,0 +1,190 @@
+"""Chooses the tile, and how the scales are applied, for one product on one GPU.
+
+A tensor core takes only its left operand from registers, which is where weights are decoded. So a
+block computes a tile of the result's transpose, `w @ x.T`, in panels of 64 outputs.
+"""
+
+import dataclasses
+import enum
+import math
+from types import ModuleType
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.qarray import QArray, depth_of
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Matrices, Product
+from jaxquant.kernels.pallas_gpu import inline, stand_ins
+
+PANEL = 64
+RUNS_PER_STEP = 4  # At most: one for each of the threads that share a row.
+WIDEST_ROW_BYTES = 128  # Of a swizzled buffer in shared memory.
+_LONGEST_SLAB = 128  # Decoded, that is 32 registers a thread.
+_LONGEST_INT32_SUM = 1 << 16  # Of int8 products, with room to spare.
+_LEAST_STEPS_TO_SPLIT = 4
+_FEW_ROWS = 32
+
+
+class Scaling(enum.Enum):
+    """What the scales multiply."""
+
+    NOTHING = enum.auto()  # A float weight has none.
+    RESULT = enum.auto()  # A channel has one scale.
+    SUMS = enum.auto()  # Each group's float32 sums: exact, and the least work for few rows.
+    WEIGHTS = enum.auto()  # The 16-bit weights, so that one accumulator takes every group.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    rows: int
+    panels: int  # For each warpgroup.
+    warpgroups: int
+    inner: int  # The most that one step of the pipeline loads.
+    stages: int  # The most steps in flight.
+    splits: int | None = None  # Blocks that share the inner axis. None fills the GPU.
+
+
+# The first tile that holds all the rows is taken, or else the last. `make gpu-check` sweeps others.
+TILES = {
+    "wgmma": (
+        Tile(rows=8, panels=2, warpgroups=1, inner=256, stages=3),
+        Tile(rows=16, panels=2, warpgroups=1, inner=256, stages=3),
+        Tile(rows=32, panels=2, warpgroups=1, inner=256, stages=3),
+        Tile(rows=64, panels=2, warpgroups=2, inner=128, stages=5),
+        Tile(rows=128, panels=2, warpgroups=2, inner=128, stages=4),
+    ),
+    "mma": (
+        Tile(rows=8, panels=2, warpgroups=1, inner=256, stages=3),
+        Tile(rows=16, panels=2, warpgroups=1, inner=256, stages=3),
+        Tile(rows=32, panels=2, warpgroups=1, inner=128, stages=3),
+        Tile(rows=64, panels=2, warpgroups=1, inner=128, stages=3),
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    device: Device
+    product: Product
+    instruction: Literal["wgmma", "mma"]
+    dtype: np.dtype  # Of the tensor core's operands.
+    scaling: Scaling
+    rows: int
+    panels: int
+    warpgroups: int
+    inner: int
+    stages: int
+    run: int  # Weights along the depth that are sure to share a scale, within one step.
+    slab: int  # The part of a step's inner axis that is decoded and multiplied at once.
+    steps_per_term: int
+    steps: int  # Over all terms and splits.
+    steps_per_split: int
+    outputs: int  # The length of the outer axis.
+
+    @property
+    def outer(self) -> int:
+        return PANEL * self.panels * self.warpgroups
+
+    @property
+    def splits(self) -> int:
+        return -(-self.steps // self.steps_per_split)
+
+    @property
+    def x_tile_bytes(self) -> int:
+        """Of a row of the activations' tiles in shared memory, which a slab must not cut."""
+        return min(WIDEST_ROW_BYTES, self.slab * self.dtype.itemsize)
+
+    @property
+    def has_tma(self) -> bool:
+        # The interpreter has no cp.async, whose copies have the same effect.
+        return self.device.generation >= 90 or self.device.interpreted
+
+    @property
+    def inline(self) -> ModuleType:
+        return stand_ins if self.device.interpreted else inline
+
+    def as_stored(self, outer: Any, inner: Any) -> tuple[Any, Any]:
+        """The same two things, for the channels and for the depth."""
+        return (inner, outer) if self.product.transposed else (outer, inner)
+
+
+def make_plan(
+    x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None
+) -> Plan:
+    """`tile` replaces the table's."""
+    *batch, rows, inner_size = x.shape
+    dtype = _operand_dtype(x.dtype, product)
+    group = _group(w)
+    # Mosaic's `wgmma` takes no fewer than 64 int8 values at once.
+    has_wgmma = device.generation == 90 and not (dtype == jnp.int8 and group % 64)
+    instruction: Literal["wgmma", "mma"] = "wgmma" if has_wgmma else "mma"
+    if tile is None:
+        # Grouped int8 compute keeps two accumulators, which leaves room for fewer rows.
+        most = 64 if product.compute and group else math.inf
+        tiles = [t for t in TILES[instruction] if t.rows <= most]
+        tile = next((t for t in tiles if t.rows >= rows), tiles[-1])
+
+    bits = element_of(w.format).bits if isinstance(w, QArray) else 8 * w.dtype.itemsize
+    inner = PANEL if product.transposed else min(tile.inner, 8 * WIDEST_ROW_BYTES // bits)
+    run = math.gcd(group, inner)
+    inner = min(inner, RUNS_PER_STEP * run)
+    scaling = _scaling(w, product, tile.rows)
+    slab = inner if product.transposed else min(run, _LONGEST_SLAB)
+    if instruction == "mma" and scaling is not Scaling.SUMS and not product.transposed:
+        slab = min(slab, 64)  # `mma` holds the activations in registers too.
+
+    terms = batch.pop() if product.summed else 1
+    steps_per_term = -(-inner_size // inner)
+    steps = terms * steps_per_term
+    panels = tile.panels * tile.warpgroups
+    stage_bytes = inner * (tile.rows * dtype.itemsize + panels * PANEL * bits // 8)
+    scratch_bytes = 2 * panels * PANEL**2 if product.transposed and isinstance(w, QArray) else 0
+    # Its steps are small, so the backward pass needs more of them in flight.
+    stages = 2 * tile.stages if scratch_bytes else tile.stages
+    shared_bytes = _shared_bytes(device)
+    stages = min(stages, (shared_bytes - scratch_bytes) // stage_bytes)
+
+    splits = tile.splits
+    if splits is None:
+        blocks = math.prod(batch) * -(-rows // tile.rows) * -(-product.outer(w) // (panels * PANEL))
+        per_core = min(shared_bytes // (stages * stage_bytes + scratch_bytes), 4 // tile.warpgroups)
+        splits = max(1, min(per_core * device.cores // blocks, steps // _LEAST_STEPS_TO_SPLIT))
+    steps_per_split = -(-steps // splits)
+    if product.compute and scaling is Scaling.RESULT:
+        steps_per_split = min(steps_per_split, _LONGEST_INT32_SUM // inner)
+    return Plan(
+        device, product, instruction, dtype, scaling, tile.rows, tile.panels, tile.warpgroups,
+        inner, stages, run, slab, steps_per_term, steps, steps_per_split, product.outer(w),
+    )  # fmt: skip
+
+
+def _operand_dtype(x_dtype: np.dtype, product: Product) -> np.dtype:
+    """float32 becomes float16, row by row, which has the 11 bits of XLA's own default, TF32."""
+    if product.compute:
+        return np.dtype(np.int8)
+    return np.dtype(np.float16) if x_dtype == jnp.float32 else np.dtype(x_dtype)
+
+
+def _group(w: Matrices) -> int:
+    """0, which any length divides, if no channel has more than one scale."""
+    if not isinstance(w, QArray) or w.scales.shape[-1] == 1:
+        return 0
+    return group_length(w.format, depth_of(w))
+
+
+def _scaling(w: Matrices, product: Product, rows: int) -> Scaling:
+    if not isinstance(w, QArray):
+        return Scaling.NOTHING
+    if product.transposed or (w.format.offset == "float" and not product.compute):
+        return Scaling.WEIGHTS
+    if not _group(w):
+        return Scaling.RESULT
+    return Scaling.SUMS if product.compute or rows <= _FEW_ROWS else Scaling.WEIGHTS
+
+
+def _shared_bytes(device: Device) -> int:
+    """What a block may use, less a little for barriers and alignment."""
+    return 1024 * {80: 160, 90: 224, 100: 224}.get(device.generation, 96)

@@ -1,0 +1,121 @@
+"""The bit logic that turns a register of codes into tensor-core operands.
+
+At 4 bits it holds words `c` and `c + 1` of a chunk, so nibble `i` of each half is weight
+`8i + c` or the next. Those are the pairs that a tensor core wants from that thread, for `c` even.
+Each function takes the instructions as `ops`, which either emit PTX or model it on arrays.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.packing import CHUNK
+
+Word = Any  # 32 bits: a register, an array of them, or an int.
+
+
+class Ops(Protocol):
+    def shift(self, a: Word, bits: int) -> Word:
+        """Left for positive `bits`, and right, filling with zeros, for negative."""
+
+    def logic(self, fn: Callable[[Any, Any, Any], Any], a: Word, b: Word, c: Word) -> Word:
+        """Any bitwise function of three words: `lop3`."""
+
+    def permute(self, low: Word, high: Word, selector: Word) -> Word:
+        """Nibble `i` of `selector`, which is under 8, picks byte `i` from the eight: `prmt`."""
+
+
+def _and_xor(a: Any, mask: Any, b: Any) -> Any:
+    return (a & mask) ^ b
+
+
+def _merge(a: Any, mask: Any, b: Any) -> Any:
+    return (a & mask) | (b & ~mask)
+
+
+def float_base(dtype: np.dtype) -> int:
+    """The power of two at which consecutive floats of this dtype are one apart."""
+    return 2 ** int(jnp.finfo(dtype).nmant)
+
+
+def levels_as_floats(ops: Ops, word: Word, dtype: np.dtype) -> list[Word]:
+    """Four pairs of `float_base(dtype) + level`, made by writing the level into the mantissa."""
+    base = _twice(float_base(dtype), dtype)
+    return [ops.logic(_and_xor, ops.shift(word, -4 * i), 0x000F000F, base) for i in range(4)]
+
+
+def bytes_as_floats(ops: Ops, word: Word, dtype: np.dtype, mask: int, flip: int = 0) -> list[Word]:
+    """The pair `float_base(dtype) + ((byte & mask) ^ flip)`, for the two low bytes of `word`.
+
+    The conversion instruction has an eighth of the throughput of these.
+    """
+    pair = ops.permute(word, 0, 0x4140)
+    return [ops.logic(_and_xor, pair, mask * 0x10001, _twice(float_base(dtype) + flip, dtype))]
+
+
+def _twice(value: int, dtype: np.dtype) -> int:
+    return int(np.full(2, value, dtype).view(np.uint32)[0])
+
+
+def table_as_floats(ops: Ops, word: Word, *table: Word) -> list[Word]:
+    """Four pairs of a 16-bit table's values. `table` is as `table_words` gives it."""
+    # Trading nibbles between the halves puts the two levels of each pair in one byte.
+    word = ops.logic(
+        _merge,
+        ops.shift(word, 12),
+        0x0F0F0000,
+        ops.logic(_merge, ops.shift(word, -12), 0x0000F0F0, word),
+    )
+    halves = _look_up(ops, word, [table[:4], table[4:]])
+    return [ops.permute(low, high, pair) for pair in (0x5140, 0x7362) for low, high in halves]
+
+
+def levels_as_bytes(ops: Ops, word: Word) -> list[Word]:
+    """Twice four int8 `16 * (level - 8)`, in the order of `match_levels`."""
+    return [ops.logic(_and_xor, ops.shift(word, n), 0xF0F0F0F0, 0x80808080) for n in (4, 0)]
+
+
+def table_as_bytes(ops: Ops, word: Word, *table: Word) -> list[Word]:
+    """Twice four of an int8 table's values, in the order of `match_table`."""
+    return [values for (values,) in _look_up(ops, word, [table])]
+
+
+def table_words(values: np.ndarray) -> np.ndarray:
+    """The low bytes of 16 values as four words, and then their high bytes if they have any."""
+    return np.ascontiguousarray(values.view(np.uint8).reshape(16, -1).T).view(np.uint32).ravel()
+
+
+def _look_up(ops: Ops, word: Word, tables: Sequence[Sequence[Word]]) -> list[list[Word]]:
+    """For each half of `word` and each table of 16 bytes, the four bytes that its nibbles index."""
+    index = ops.logic(_and_xor, word, 0x77777777, 0)
+    # `permute` reaches eight bytes, so a nibble's top bit chooses between two look-ups.
+    side = ops.logic(_and_xor, ops.shift(word, -1), 0x44444444, 0x32103210)
+
+    def in_table(table: Sequence[Word], index: Word, side: Word) -> Word:
+        a, b, c, d = table
+        return ops.permute(ops.permute(a, b, index), ops.permute(c, d, index), side)
+
+    halves = [(ops.shift(index, n), ops.shift(side, n)) for n in (0, -16)]
+    return [[in_table(table, *half) for table in tables] for half in halves]
+
+
+# Byte `b` of register `r` of thread `t` is column `16r + 4t + b` to an int8 tensor core. The codes
+# come in another order within each chunk, and it is cheaper to give the activations that order too.
+
+
+def match_levels(x: jax.Array) -> jax.Array:
+    """Byte `2h + p` of that register holds weight `16p + 8r + 2t + h`."""
+    return _reorder_chunks(x, (2, 2, 4, 2), (1, 2, 3, 0))
+
+
+def match_table(x: jax.Array) -> jax.Array:
+    """Byte `b` of that register holds weight `8b + 2t + r`."""
+    return _reorder_chunks(x, (4, 4, 2), (2, 1, 0))
+
+
+def _reorder_chunks(x: jax.Array, digits: tuple[int, ...], order: tuple[int, ...]) -> jax.Array:
+    chunks = x.reshape(x.size // CHUNK, *digits)
+    return chunks.transpose(0, *(1 + axis for axis in order)).reshape(x.shape)

@@ -1,0 +1,148 @@
+"""Where a block's weights come from. This is all that differs between the kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant.formats.format import element_of
+from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.pallas_gpu import decode, scales
+from jaxquant.kernels.pallas_gpu.layouts import PANEL_SUMS, iota, matrix_layout, swizzled
+from jaxquant.kernels.pallas_gpu.pipeline import Copy
+from jaxquant.kernels.pallas_gpu.plan import PANEL, Plan
+
+
+class Corner(NamedTuple):
+    """Where a panel begins in one step."""
+
+    matrix: Any
+    outer: Any
+    inner: Any
+
+
+# Gives the `[PANEL, plan.slab]` weights that begin at an offset into the step.
+Slabs = Callable[[int], jax.Array]
+
+
+class PlainWeights:
+    """Each panel is copied into shared memory as it lies, and loaded transposed if need be."""
+
+    @staticmethod
+    def operands(plan: Plan, w: Any) -> dict[str, jax.Array]:
+        return {"w": w}
+
+    @staticmethod
+    def scratch(plan: Plan, w: Any) -> dict[str, Any]:
+        return {"panels": _panel_buffers(plan, w.dtype, 1)}
+
+    def __init__(self, plan: Plan, w: Any, refs: dict[str, Any], batch: Any) -> None:
+        """Runs in the kernel, where `refs` has the operands and scratch, and `w` is only a type."""
+        self.plan, self.w, self.refs = plan, w, refs
+
+    def copies(self, corner: Corner, stage: Any, panel: int) -> list[Copy]:
+        start = (corner.matrix, *self.plan.as_stored(corner.outer, corner.inner))
+        return [Copy(self.refs["w"], start, self.refs["panels"].at[stage, panel])]
+
+    def fetch_groups(self, corner: Corner) -> Any:
+        """Starts to load the scales and offsets, if there are any."""
+        return None
+
+    def decode_groups(self, fetched: Any) -> Any:
+        return None
+
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+        buffer = self.refs["panels"].at[stage, panel]
+        buffer = buffer.T if self.plan.product.transposed else buffer
+        return self._sliced(plgpu.load(buffer, layout=matrix_layout(self.plan.dtype)))
+
+    def _sliced(self, weights: jax.Array) -> Slabs:
+        return lambda start: weights[:, start : start + self.plan.slab]
+
+
+class UnalignedWeights(PlainWeights):
+    """Rows that are not whole 16 bytes allow no bulk copy, so each thread reads its own values."""
+
+    @staticmethod
+    def operands(plan: Plan, w: Any) -> dict[str, jax.Array]:
+        return {"w": w.reshape(-1)}
+
+    @staticmethod
+    def scratch(plan: Plan, w: Any) -> dict[str, Any]:
+        return {}
+
+    def copies(self, corner: Corner, stage: Any, panel: int) -> list[Copy]:
+        return []
+
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+        shape, (channels, depth) = (PANEL, self.plan.inner), self.w.shape[1:]
+        outer, inner = (corner[1 + axis] + iota(shape, axis, PANEL_SUMS) for axis in (0, 1))
+        row, column = self.plan.as_stored(outer, inner)
+        is_inside = (row < channels) & (column < depth)
+        indices = jnp.where(is_inside, (corner.matrix * channels + row) * depth + column, 0)
+        weights = self.plan.inline.gather(self.refs["w"], indices, PANEL_SUMS)
+        return self._sliced(jnp.where(is_inside, weights, 0))
+
+
+class QuantizedWeights(PlainWeights):
+    """The codes are copied into shared memory, and decoded in registers."""
+
+    @staticmethod
+    def operands(plan: Plan, w: Any) -> dict[str, jax.Array]:
+        return {"codes": w.codes, **scales.operands(w), **decode.operands(plan, w)}
+
+    @staticmethod
+    def scratch(plan: Plan, w: Any) -> dict[str, Any]:
+        buffers = {"panels": _panel_buffers(plan, w.codes.dtype, _per_word(w))}
+        if plan.product.transposed:
+            buffers["decoded"] = swizzled((plan.panels * plan.warpgroups, PANEL, PANEL), plan.dtype)
+        return buffers
+
+    def __init__(self, plan: Plan, w: Any, refs: dict[str, Any], batch: Any) -> None:
+        super().__init__(plan, w, refs, batch)
+        self.decoder = decode.Decoder(plan, w, refs)
+        self.scales = scales.ScaleReader(plan, w, refs, batch)
+
+    def copies(self, corner: Corner, stage: Any, panel: int) -> list[Copy]:
+        channel, depth = self.plan.as_stored(corner.outer, corner.inner)
+        start = (corner.matrix, channel, scales.divide(depth, _per_word(self.w)))
+        return [Copy(self.refs["codes"], start, self.refs["panels"].at[stage, panel])]
+
+    def fetch_groups(self, corner: Corner) -> Any:
+        return self.scales.fetch(*self.plan.as_stored(corner.outer, corner.inner))
+
+    def decode_groups(self, fetched: Any) -> Any:
+        return self.scales.decode(fetched)
+
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+        plan = self.plan
+        codes = self.decoder.load(self.refs["panels"].at[stage, panel])
+        weights = functools.partial(self.decoder.weights, codes, groups=groups)
+        if not plan.product.transposed:
+            return functools.partial(weights, size=plan.slab)
+        # Transposing moves weights between warps, so it goes through shared memory.
+        decoded = self.refs["decoded"].at[panel]
+        decoded[...] = jnp.concatenate([weights(i, plan.run) for i in range(0, PANEL, plan.run)], 1)
+        plan.inline.synchronize()
+        return self._sliced(plgpu.load(decoded.T, layout=PANEL_SUMS))
+
+
+def source_of(w: Any) -> type[PlainWeights]:
+    if isinstance(w, QArray):
+        return QuantizedWeights
+    return UnalignedWeights if w.shape[-1] * w.dtype.itemsize % 16 else PlainWeights
+
+
+def _per_word(q: QArray) -> int:
+    return weights_per_word(element_of(q.format).bits)
+
+
+def _panel_buffers(plan: Plan, dtype: Any, per_word: int) -> Any:
+    channels, depth = plan.as_stored(PANEL, plan.inner)
+    return swizzled(
+        (plan.stages, plan.panels * plan.warpgroups, channels, depth // per_word), dtype
+    )
