@@ -1,0 +1,45 @@
+"""The Pallas back end for TPUs, which decodes each block of the weight in VMEM."""
+
+import math
+from typing import Any
+
+import jax
+
+from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
+from jaxquant.kernels.pallas_tpu.launch import launch
+from jaxquant.kernels.pallas_tpu.layout import interleaves_matrices
+from jaxquant.kernels.pallas_tpu.operands import prepare
+from jaxquant.kernels.pallas_tpu.plan import plan_for
+
+_GENERATIONS = (5, 6)
+_NEGLIGIBLE_WEIGHTS = 128 * 128  # Copying a matrix with fewer costs less than starting on it.
+
+
+def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+    if not isinstance(w, QArray):
+        return "it takes only quantized weights"
+    if device.generation not in _GENERATIONS:
+        return f"it needs a TPU v5 or v6, not generation {device.generation}"
+    if math.prod(w.shape[-2:]) >= _NEGLIGIBLE_WEIGHTS and interleaves_matrices(w.codes):
+        return (
+            f"a TPU interleaves the matrices of a stack with {w.shape[-2]} channels, "
+            "so each call would copy them"
+        )
+    return split_chunk_refusal(w)
+
+
+def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
+    plan = plan_for(x, q, product, device)
+    blocks = f"{plan.rows} x {plan.depth} x {plan.channels}"
+    return f"MXU blocks of {blocks}, scaling the {'sums' if plan.scales_sums else 'weights'}"
+
+
+def run(
+    x: jax.Array, q: QArray, bias: jax.Array | None, product: Product, device: Device
+) -> jax.Array:
+    plan = plan_for(x, q, product, device)
+    operands = prepare(x, q, bias, plan)
+    y = launch(operands, product.outer(q), plan, product.epilogue, device.interpreted)
+    return y.reshape(*x.shape[:-1], -1)

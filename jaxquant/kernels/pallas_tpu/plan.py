@@ -1,0 +1,104 @@
+"""Chooses the blocks of a product, and where its scales are applied."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats.elements import Element
+from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Product
+from jaxquant.kernels.pallas_tpu.layout import LANES, SUBLANES, has_channels_in_lanes, round_up
+
+_FEW_ROWS = 32  # Up to here decoding takes longer than multiplying.
+_ONE_PASS = (None, "default", "bfloat16", "BF16_BF16_F32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    element: Element
+    transposed: bool
+    dtype: np.dtype  # Of both operands of the MXU.
+    precision: lax.Precision
+    rows: int  # Of one block, as are the next two.
+    depth: int
+    channels: int
+    run: int  # This many weights share a scale. It divides both a group and the block's depth.
+    scales_sums: bool  # Each run is multiplied unscaled. Otherwise the weights are scaled first.
+    keeps_stored_order: bool  # The nibbles stay in their order, and x is permuted to match.
+    channels_in_lanes: bool  # The codes come as `[words, channels]`.
+
+    @property
+    def words(self) -> int:
+        return self.depth // weights_per_word(self.element.bits)
+
+    @property
+    def runs(self) -> int:
+        return self.depth // self.run
+
+    @property
+    def inner(self) -> int:
+        return self.channels if self.transposed else self.depth
+
+    @property
+    def outer(self) -> int:
+        return self.depth if self.transposed else self.channels
+
+
+def plan_for(x: Any, q: QArray, product: Product, device: Device) -> Plan:
+    element, rows = element_of(q.format), x.shape[-2]
+    dtype, precision = _arithmetic(x.dtype, product, device)
+    is_few = rows <= _FEW_ROWS
+    group = group_length(q.format, depth_of(q)) if q.scales.shape[-1] > 1 else None
+
+    # The compiler unrolls a block, so these bound its time as well as the VMEM in use.
+    if precision == lax.Precision.HIGHEST or (dtype == jnp.int8 and group and not is_few):
+        most_rows, most_depth, most_channels = 128, 1024, 512
+    elif is_few:  # A megabyte of codes outweighs the fixed cost of a step.
+        most_rows, most_depth, most_channels = _FEW_ROWS, 2048, 4096 // element.bits
+    else:  # A faster MXU needs more use from each block of x that it reads.
+        most_rows, most_depth, most_channels = 512, 1024, 1024 if device.generation > 5 else 512
+
+    depth = _block(padded_depth_of(q), most_depth, LANES * weights_per_word(element.bits))
+    run = math.gcd(group or depth, depth)
+    # Scaling sums costs a multiplication for each row and run, not for each weight.
+    has_few_sums = group is None or 8 * round_up(rows, SUBLANES) <= run
+    is_plain = q.offsets is None and not product.transposed
+    register_rows = SUBLANES if rows <= SUBLANES else SUBLANES * 4 // dtype.itemsize
+    return Plan(
+        element=element,
+        transposed=product.transposed,
+        dtype=dtype,
+        precision=precision,
+        rows=_block(rows, most_rows, register_rows),
+        depth=depth,
+        channels=_block(q.shape[-2], most_channels, LANES),
+        run=run,
+        scales_sums=dtype == jnp.int8 or (is_plain and has_few_sums),
+        keeps_stored_order=element.bits == 4 and is_few and not product.transposed,
+        channels_in_lanes=has_channels_in_lanes(q.codes),
+    )
+
+
+def _arithmetic(
+    activations: np.dtype, product: Product, device: Device
+) -> tuple[np.dtype, lax.Precision]:
+    """A TPU has no float16, and multiplies float32 as precisely as `jnp.matmul` is told to."""
+    if product.compute == "int8":
+        return jnp.dtype(jnp.int8), lax.Precision.DEFAULT
+    if activations == jnp.bfloat16:
+        return jnp.dtype(jnp.bfloat16), lax.Precision.DEFAULT
+    is_one_pass = device.precision in _ONE_PASS
+    return jnp.dtype(jnp.float32), lax.Precision.DEFAULT if is_one_pass else lax.Precision.HIGHEST
+
+
+def _block(size: int, most: int, multiple: int) -> int:
+    """The smallest block that covers `size` in as few steps as `most` would."""
+    steps = -(-size // most)
+    return round_up(-(-size // steps), multiple)
