@@ -103,7 +103,7 @@ def compile_for(device: jax.Device, variant: Variant) -> str:
     sharding = jax.sharding.make_single_device_sharding(device)
     types = jax.tree.map(lambda a: a.update(sharding=sharding), variant.types())
     with jax.default_device(device), jax.default_matmul_precision(variant.precision):
-        return jax.jit(variant).lower(*types).compile().as_text()
+        return jax.jit(variant).lower(*types).compile().as_text() or ""
 
 
 def readers_of_codes(hlo: str) -> list[str]:
