@@ -4,18 +4,24 @@ VENV ?= .venv
 # More requirements for a new environment, such as PINS=jax==0.10.2
 PINS ?=
 ARGS ?=
+# Where gpu-check writes its results.
+OUT ?= build/gpu-check
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/kernels/native
 ASAN := build/asan
 
-.PHONY: demo test test-slow test-asan lint bench
+.PHONY: demo test test-interpreted test-slow test-asan lint bench compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+# The kernels' suite, in Pallas's interpreters. Optimizing their one-off programs would not pay.
+test-interpreted: $(VENV)/installed-test
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -q -n 2 -m interpreted $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
@@ -40,6 +46,28 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+# Compiles the kernels with the real compilers, and needs no device. Linux and Python 3.12 or later.
+compile: compile-gpu compile-tpu
+
+compile-gpu: $(VENV)-cuda/installed
+	$(VENV)-cuda/bin/python -m checks.compile_gpu $(ARGS)
+
+# libtpu would ask a cloud's metadata server about itself, so it gets no network.
+compile-tpu: $(VENV)-tpu/installed
+	unshare --map-root-user --net $(VENV)-tpu/bin/python -m checks.compile_tpu
+
+# Installs nothing: PYTHON must have JAX for CUDA, absl-py, tqdm and pytest.
+gpu-check:
+	$(PYTHON) -m checks.on_gpu --out "$(OUT)" $(ARGS)
+
+# A plugin changes what JAX starts up, so each has an environment of its own.
+REQUIREMENTS_cuda := 'jax[cuda13-local]' nvidia-cuda-nvcc nvidia-cuda-nvdisasm
+REQUIREMENTS_tpu := 'jax[tpu]'
+$(VENV)-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(REQUIREMENTS_$*) absl-py tqdm $(PINS)
+	@touch $@
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxquant needs Python 3.11 or later; set PYTHON.")'

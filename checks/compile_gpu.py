@@ -7,12 +7,16 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxquant as jq
-from checks import described_gpu
+from checks import described_gpu, ptx_model
 from checks.described_gpu import ARCHITECTURES, Compiled
 from checks.variants import VARIANTS, Variant
 
@@ -51,6 +55,36 @@ def report(architecture: str, name: str, compiled: Compiled, variant: Variant) -
     return not found
 
 
+def modelled(compiled: Compiled, variant: Variant, *operands: Any) -> jax.Array:
+    """The variant's result, with the model running the PTX where the interpreter would have run."""
+
+    def kernel(_: Any, out_type: Any, grid: tuple[int], **options: Any) -> Callable:
+        def on_host(*arrays: Any) -> np.ndarray:
+            result = np.full(out_type.shape, -1, out_type.dtype)
+            buffers = [*map(np.array, arrays), result]
+            ptx_model.run(compiled.ptx, grid[0], [buffers[i] for i in compiled.parameter_order()])
+            return result
+
+        return functools.partial(jax.pure_callback, on_host, out_type)
+
+    with (
+        mock.patch.dict(os.environ, JAXQUANT_INTERPRET="sm_80"),
+        mock.patch.object(plgpu, "kernel", kernel),
+    ):
+        return variant(*operands)
+
+
+def check_in_model(device: jax.Device, variant: Variant) -> bool:
+    operands = variant.random_operands()
+    compiled = described_gpu.compile_for(device, variant, *variant.types())
+    error = variant.error(modelled(compiled, variant, *operands), *operands)
+    verdict = "" if error <= 1 else ", FAILED"
+    print(
+        f"sm_80 {variant.name}: its PTX errs by {error:.2f} of the tolerance{verdict}", flush=True
+    )
+    return error <= 1
+
+
 def check(architecture: str, names: list[str]) -> bool:
     jax.config.update("jax_platforms", "cpu")
     devices = described_gpu.devices(architecture, count=8)
@@ -58,6 +92,8 @@ def check(architecture: str, names: list[str]) -> bool:
     for variant in map(VARIANTS.__getitem__, names):
         compiled = described_gpu.compile_for(devices[0], variant, *variant.types())
         results.append(report(architecture, variant.name, compiled, variant))
+        if architecture == "sm_80":
+            results.append(check_in_model(devices[0], variant.shrunk()))
 
     # Under `auto`, a sharded weight must reach the kernel too, and stay where it is.
     mesh, variant = jax.sharding.Mesh(devices, ("model",)), VARIANTS["nf4-1"]

@@ -50,6 +50,15 @@ class Compiled:
     ptx: str
     log: str  # ptxas's
     sass: str
+    mlir: str  # Before each of Mosaic's passes.
+
+    def parameter_order(self) -> list[int]:
+        """Which of the kernel's operands and results each parameter of its PTX is."""
+        host, launch = self.mlir.split("gpu.launch_func", 1)
+        loaded_from = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
+        indices = dict(re.findall(r"(%\w+) = llvm.getelementptr %\w+\[(\d+)\]", host))
+        names = re.findall(r"(%\w+) : !llvm.ptr", launch[: launch.index("\n")])
+        return [int(indices.get(loaded_from[name], 0)) for name in names]
 
     @property
     def registers(self) -> int:
@@ -99,11 +108,12 @@ def _dumping() -> Iterator[pathlib.Path]:
 
 def compile_for(device: jax.Device, fn: Callable, *types: Any) -> Compiled:
     """`fn` must hold one kernel, which this process has not compiled before."""
-    here = jax.sharding.SingleDeviceSharding(device)
+    here = jax.sharding.make_single_device_sharding(device)
     placed = jax.tree.map(lambda t: t if t.sharding else t.update(sharding=here), types)
     with _dumping() as folder, jax.default_device(device):
         hlo = jax.jit(fn).lower(*placed).compile().as_text()
         dumps = (
-            "".join(p.read_text() for p in folder.glob(f"*.{e}")) for e in ("ptx", "ptxas", "sass*")
+            "".join(p.read_text() for p in folder.glob(f"*.{e}"))
+            for e in ("ptx", "ptxas", "sass*", "log")
         )
         return Compiled(hlo or "", *dumps)

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxquant as jq
 from jaxquant import Format
+from tests import reference
 
 INT4 = Format("int4", group_size=128)
 NF4 = Format("nf4", double_quant=True)
@@ -41,9 +43,38 @@ class Variant:
         """From float32 arrays of `float_shapes`."""
 
         def cast(a: jax.Array) -> jax.Array:
-            return (30 * a if self.dtype == "int8" else a).astype(self.dtype)
+            return jnp.asarray(25 * a if self.dtype == "int8" else a).astype(self.dtype)
 
         return cast(x), jq.quantize(w, self.format) if self.format else cast(w), *map(cast, bias)
+
+    def random_operands(self) -> tuple[Any, ...]:
+        rng = np.random.default_rng(0)
+        x, w, *bias = (rng.standard_normal(shape, np.float32) for shape in self.float_shapes())
+        return self.operands(x, w if self.dtype == "int8" else w / x.shape[-1] ** 0.5, *bias)
+
+    def shrunk(self) -> "Variant":
+        """Small enough for a CPU to model, with more steps than stages, and ragged edges."""
+        depth, channels = (136, 520) if self.op == "transposed" else (1096, 136)
+        depth = 200 if self.op == "dense" else depth  # A split would leave the epilogue to XLA.
+        sizes = min(self.rows, 70), min(self.depth, depth), min(self.channels, channels)
+        return dataclasses.replace(self, rows=sizes[0], depth=sizes[1], channels=sizes[2])
+
+    def error(self, result: jax.Array, x: Any, w: Any, *bias: Any) -> float:
+        """The largest error against float64 NumPy, in units of what rounding may cause."""
+        rows = np.unique(np.linspace(0, self.rows - 1, 200).astype(int))
+        x, values = (
+            reference.f64(x)[..., rows, :],
+            (reference.decode if self.format else reference.f64)(w),
+        )
+        if self.compute:
+            want = reference.int8_product(x, w)
+        else:
+            want = x @ (values.T if self.op == "transposed" else values)
+        want = want.sum(0) if self.op == "brgemm" else want
+        if self.op == "dense":
+            want = reference.ACTIVATIONS[self.activation](want + reference.f64(bias[0]))
+        allowed = {"int8": 1e-12, "bfloat16": 1e-2}.get(self.dtype, 2e-3) * np.abs(want).max()
+        return float(np.abs(reference.f64(result)[rows] - want).max() / allowed)
 
     def types(self) -> tuple[Any, ...]:
         floats = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in self.float_shapes())

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 
 from jaxquant import Format
@@ -41,6 +42,15 @@ FORMATS = [
     Format("int8", group_size=64, offset="float", double_quant=True),
     Format("int8", group_size="tensor", offset="int"),
 ]
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    jax.nn.gelu: lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    jax.nn.relu: lambda x: np.maximum(x, 0),
+    jax.nn.sigmoid: lambda x: (1 + np.tanh(x / 2)) / 2,
+    jax.nn.silu: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    jax.numpy.tanh: np.tanh,
+}
 
 
 def f64(a):

@@ -174,7 +174,8 @@ def run(
         default = branch("jnp", request.device)
     else:
         default = functools.partial(_refuse, request.backend, product)
-    y = lax.platform_dependent(x, w, bias, default=default, **branches)
+    by_platform = functools.partial(lax.platform_dependent, default=default, **branches)
+    y = (by_platform if branches else default)(x, w, bias)
     return y.reshape(*y.shape[:-2], *rows, y.shape[-1])
 
 

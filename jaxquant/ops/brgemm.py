@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.interface import Product, sum_dtype
+from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.batching import batchable
 from jaxquant.ops.call import array_dtype, result_dtype
-from jaxquant.ops.explicit import explicit_mesh, with_result_sharding
 from jaxquant.ops.options import Options, checked_options
 from jaxquant.ops.product import gradient_product
-from jaxquant.ops.varying import vary, varying_axes
 
 
 def brgemm(

@@ -10,7 +10,7 @@ import jax
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import dispatch
-from jaxquant.kernels.device import from_jax
+from jaxquant.kernels.device import as_configured, from_jax
 from jaxquant.kernels.interface import Epilogue, Matrices, Product
 from jaxquant.ops.call import checked_call, misaligned, operand_dtype
 from jaxquant.ops.dense import check_layer
@@ -45,7 +45,8 @@ def _placed(options: Options, weight: Any) -> dispatch.Request:
     is_concrete = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
     if not is_concrete or request.device.interpreted:
         return request
-    return dataclasses.replace(request, device=from_jax(next(iter(weight.devices()))))
+    device = from_jax(next(iter(weight.devices())))
+    return dataclasses.replace(request, device=as_configured(device))
 
 
 def _explain(

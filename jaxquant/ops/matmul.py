@@ -9,10 +9,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.interface import Epilogue
 from jaxquant.ops.call import Call, checked_call, result_dtype
-from jaxquant.ops.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.ops.options import Compute, Options, checked_options
 from jaxquant.ops.product import quantized_product
 

@@ -1,11 +1,12 @@
 """Runs a product shard by shard, so that a sharded weight is never gathered.
 
-The depth is first reshaped to `[units, unit]`, where a unit holds whole groups and chunks. Every
-operand then has the same `units` axis, which is all that a sharding rule needs to cut it.
+The depth is first reshaped to `[units, unit]`, where a unit is a chunk of codes or one float. The
+activations and the weight then have the same `units` axis, which a sharding rule needs to cut them.
 """
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,9 +15,10 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import with_plain_scales
-from jaxquant.formats.sharding import depth_units, mesh_axes, shard_count
+from jaxquant.formats.sharding import mesh_axes, shard_count
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.dispatch import Request
 from jaxquant.kernels.interface import Epilogue, Matrices, Product
@@ -26,13 +28,15 @@ def partitioned(
     x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
 ) -> jax.Array:
     """`dispatch.run`, for operands that may be sharded along any axis."""
-    units = depth_units(w) if isinstance(w, QArray) else w.shape[-1]
+    units = w.shape[-1]
+    if isinstance(w, QArray):
+        units = 1 if w.layout.padding else units // CHUNK
 
     def split(a: jax.Array) -> jax.Array:
-        return a.reshape(*a.shape[:-1], units if a.shape[-1] > 1 else 1, -1)
+        return a.reshape(*a.shape[:-1], units, -1)
 
     x, bias = _map_depth_side(split, x, bias, product)
-    y = _partitionable(product, request, bias is not None)(x, _map_matrix_leaves(split, w), bias)
+    y = _partitionable(product, request, bias is not None)(x, _map_values(split, w), bias)
     return _merge(y) if product.transposed else y
 
 
@@ -45,11 +49,8 @@ def _map_depth_side(fn: Any, x: jax.Array, bias: Any, product: Product) -> tuple
     return (x, jax.tree.map(fn, bias)) if product.transposed else (fn(x), bias)
 
 
-def _map_matrix_leaves(fn: Any, w: Any) -> Any:
-    if not isinstance(w, QArray):
-        return fn(w)
-    codes, scales, offsets = jax.tree.map(fn, (w.codes, w.scales, w.offsets))
-    return dataclasses.replace(w, codes=codes, scales=scales, offsets=offsets)
+def _map_values(fn: Any, w: Any) -> Any:
+    return dataclasses.replace(w, codes=fn(w.codes)) if isinstance(w, QArray) else fn(w)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # `custom_partitioning` allows no constants.
@@ -58,7 +59,7 @@ def _on_one_shard(
 ) -> jax.Array:
     units = jax.tree.leaves(w)[0].shape[-2]
     x, bias = _map_depth_side(_merge, x, bias, product)
-    y = dispatch.run(x, _map_matrix_leaves(_merge, w), bias, product, request)
+    y = dispatch.run(x, _map_values(_merge, w), bias, product, request)
     return y.reshape(*y.shape[:-1], units, -1) if product.transposed else y
 
 
@@ -69,15 +70,12 @@ def _name_axes(product: Product, has_bias: bool, operands: Any) -> list[tuple[st
     sides = [("units", "unit_"), ("channels",)]
     inner, outer = sides[::-1] if product.transposed else sides
     rows = tuple(f"rows{i}" for i in range(len(x) - len(batch) - len(inner)))
-    names = [(*batch, *rows, *inner)]
-    for i, shape in enumerate([codes, *others]):
-        shared = ["channels", "units"] if len(shape) == len(codes) else []
-        # A scale that all channels or all units share has a 1 there.
-        matrix = tuple(
-            name if shape[j] == codes[j] else f"{name}{i}_"
-            for j, name in enumerate(shared, len(batch))
-        )
-        names.append((*batch, *matrix, f"last{i}_"))
+    names = [(*batch, *rows, *inner), (*batch, "channels", "units", "words_")]
+    for i, shape in enumerate(others):
+        if len(shape) == len(batch) + 1:
+            names.append((*batch, f"blocks{i}_"))
+        else:  # A scale that all channels share has a 1 there.
+            names.append((*batch, "channels" if shape[-2] == codes[-3] else "all_", "groups"))
     kept = batch[:-1] if product.summed else batch
     return [*names, *[outer] * has_bias, (*kept, *rows, *outer)]
 
@@ -104,14 +102,19 @@ def _partition(product: Product, request: Request, mesh: Mesh, operands: Any, _:
             is_free = entry is not None and name not in cuts and taken.isdisjoint(mesh_axes(entry))
             if is_free and not name.endswith("_") and size % shard_count(entry, mesh.shape) == 0:
                 cuts[name] = entry
+    whole = operands[1]
+    if isinstance(whole, QArray) and "units" in cuts and whole.scales.shape[-1] > 1:
+        shard_depth = CHUNK * whole.codes.shape[-2] // shard_count(cuts["units"], mesh.shape)
+        if shard_depth % int(whole.format.group_size) == 0:
+            cuts["groups"] = cuts["units"]
     *inputs, output = (NamedSharding(mesh, PartitionSpec(*map(cuts.get, axes))) for axes in names)
     summed = tuple(axis for name in _summed_axes(names) for axis in mesh_axes(cuts.get(name)))
 
     def per_shard(x: jax.Array, w: Matrices, bias: jax.Array | None) -> jax.Array:
         # This is traced during compilation, where a mesh from `set_mesh` must not annotate it.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            if isinstance(w, QArray) and w.format.double_quant and {"channels", "units"} & {*cuts}:
-                w = _decode_shard_scales(w, operands[1].scales.shape[-3:], cuts)
+            if isinstance(w, QArray) and cuts.keys() & {"channels", "units"}:
+                w = _with_own_scales(w, whole.scales.shape[-2:], cuts)
             if not summed:
                 return _on_one_shard(product, request, x, w, bias)
             plain = dataclasses.replace(product, epilogue=Epilogue())
@@ -121,17 +124,23 @@ def _partition(product: Product, request: Request, mesh: Mesh, operands: Any, _:
     return mesh, per_shard, output, jax.tree.unflatten(tree, inputs)
 
 
-def _decode_shard_scales(q: QArray, whole: tuple[int, ...], cuts: dict[str, Any]) -> QArray:
-    """A shard may cut a second-level block, so decode its scales by their place in the whole."""
-    indices = [jnp.arange(size) for size in q.scales.shape[-3:]]
-    for i, name in enumerate(("channels", "units")):
-        if len(indices[i]) < whole[i]:
-            indices[i] += lax.axis_index(cuts[name]) * len(indices[i])
-    positions = jnp.ravel_multi_index(jnp.ix_(*indices), whole, mode="clip")
-    plain = with_plain_scales(_map_matrix_leaves(_merge, q), _merge(positions))
-    offsets = plain.offsets if plain.offsets is None else plain.offsets.reshape(q.scales.shape)
-    scales = plain.scales.reshape(q.scales.shape)
-    return dataclasses.replace(plain, codes=q.codes, scales=scales, offsets=offsets)
+def _with_own_scales(q: QArray, whole: tuple[int, ...], cuts: dict[str, Any]) -> QArray:
+    """Makes a shard stand alone, though it may cut a group or a second-level block."""
+    channels, groups = (jnp.arange(size) for size in q.scales.shape[-2:])
+    if len(channels) < whole[0]:
+        channels += lax.axis_index(cuts["channels"]) * len(channels)
+    if "groups" in cuts:
+        groups += lax.axis_index(cuts["groups"]) * len(groups)
+    elif "units" in cuts and whole[1] > 1:
+        # Smaller groups, which repeat the scales, fit the shard.
+        depth, size = CHUNK * q.codes.shape[-2], int(q.format.group_size)
+        smaller = math.gcd(depth, size)
+        groups = (lax.axis_index(cuts["units"]) * depth + jnp.arange(0, depth, smaller)) // size
+        scales, offsets = jax.tree.map(lambda a: a[..., groups], (q.scales, q.offsets))
+        fmt = dataclasses.replace(q.format, group_size=smaller)
+        q = dataclasses.replace(q, scales=scales, offsets=offsets, format=fmt)
+    positions = channels[:, None] * whole[1] + groups[None]
+    return dataclasses.replace(with_plain_scales(_map_values(_merge, q), positions), codes=q.codes)
 
 
 @functools.cache

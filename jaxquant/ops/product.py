@@ -14,10 +14,10 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels.interface import Epilogue, Matrices
 from jaxquant.kernels.scale_gradient import scale_gradient
+from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.batching import batchable
 from jaxquant.ops.contraction import Contraction, of_float_matrix
 from jaxquant.ops.options import Options
-from jaxquant.ops.varying import vary, varying_axes
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -8,11 +8,12 @@ import jax
 from tqdm import tqdm
 
 from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
+from jaxquant.formats.paths import path_name
 from jaxquant.formats.placement import keep_sharding
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import quantize_anywhere
 from jaxquant.transform.discovery import find_uses
-from jaxquant.transform.tracing import is_array, path_name, split_arrays, trace
+from jaxquant.transform.tracing import is_array, split_arrays, trace
 
 FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
 

@@ -8,9 +8,10 @@ from jax.sharding import PartitionSpec
 
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
+from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.transform.quantize_params import why_not_a_weight
-from jaxquant.transform.tracing import is_array, path_name
+from jaxquant.transform.tracing import is_array
 
 _HEADER = ("leaf", "shape", "before", "after", "bits", "error", "format")
 _RIGHT_ALIGNED = range(2, 6)

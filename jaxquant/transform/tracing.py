@@ -7,20 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant.formats.explicit import float_type
+from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.validate import validate
-from jaxquant.ops.explicit import float_type
 
 
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUmM"
     return isinstance(leaf, jax.Array | QArray | jax.ShapeDtypeStruct | jax.Ref)
-
-
-def path_name(path: Any) -> str:
-    """A leaf's path as users see it, such as `"layers/0/attn/q"`."""
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:

@@ -1,13 +1,15 @@
 import functools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxquant as jq
-from jaxquant import Format
+from jaxquant import Format, compat
+from jaxquant.kernels import device
 from jaxquant.kernels.native import library
 from tests import reference
 from tests.reference import assert_close
@@ -42,8 +44,98 @@ def test_the_platform_is_chosen_at_lowering(platform, operands):
 
 @pytest.mark.usefixtures("native")
 def test_native_by_name_raises_for_another_platform(operands):
-    with pytest.raises(NotImplementedError, match="tpu"):
+    with pytest.raises(NotImplementedError, match="runs on cpu and has no kernel for tpu"):
         lowered(*operands, "tpu", backend="native")
+
+
+def gpu(capability):
+    return SimpleNamespace(platform="gpu", compute_capability=capability, core_count=40)
+
+
+def tpu(kind):
+    return SimpleNamespace(platform="tpu", device_kind=kind)
+
+
+X = jax.ShapeDtypeStruct((4, 512), jnp.bfloat16)
+needs_mosaic = pytest.mark.skipif(not compat.HAS_MOSAIC, reason="this JAX is too old")
+
+
+def weight(fmt="int4", shape=(512, 256)):
+    return jax.eval_shape(lambda: jq.quantize(jnp.ones(shape), fmt))
+
+
+@pytest.fixture
+def default_device(monkeypatch):
+    return lambda fake: monkeypatch.setattr(device, "get_default_device", lambda: fake)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("fake", "platform", "explanation", "call"),
+    [
+        (gpu("9.0"), "cuda", "pallas_gpu (wgmma", "mosaic_gpu"),
+        (gpu("8.9"), "cuda", "pallas_gpu (mma", "mosaic_gpu"),
+        (gpu("7.5"), "cuda", "jnp (decode, then dot", "dot_general"),
+        (gpu("gfx942"), "rocm", "jnp", "dot_general"),
+        (tpu("TPU v5 lite"), "tpu", "pallas_tpu", "tpu_custom_call"),
+        (tpu("TPU v2"), "tpu", "jnp", "dot_general"),
+    ],
+)
+def test_auto_follows_the_device(fake, platform, explanation, call, default_device):
+    default_device(fake)
+    assert jq.explain(X, weight()).startswith(explanation)
+    assert call in lowered(X, weight(), platform)
+    assert call not in lowered(X, weight(), "cpu") or call == "dot_general"
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("x", "w", "reason"),
+    [
+        (X, X.update(shape=(512, 256)), "no kernel of ours has been measured"),
+        (X, weight(shape=(512, 8)), "too small"),
+        (X, weight(Format("int4", group_size=48)), "pallas_gpu cannot run: group_size=48"),
+    ],
+)
+def test_what_auto_leaves_to_xla_on_a_gpu(x, w, reason, default_device):
+    default_device(gpu("9.0"))
+    assert jq.explain(x, w).startswith("jnp")
+    assert reason in jq.explain(x, w)
+    assert "mosaic" not in jax.jit(jq.dense).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.usefixtures("native")
+def test_cpu_arrays_in_a_gpu_process(default_device, normal):
+    default_device(gpu("9.0"))
+    x, q = normal(2, 256), jq.quantize(normal(256, 128), "int4")
+    assert jq.explain(x, q).startswith("native")
+    assert_close(x @ q, x @ reference.decode(q))
+
+
+@pytest.mark.parametrize("fake", [gpu("9.0"), tpu("TPU v6 lite")])
+def test_an_old_jax_takes_the_jnp_path(fake, default_device, monkeypatch):
+    default_device(fake)
+    monkeypatch.setattr(compat, "HAS_MOSAIC", False)
+    x = X.update(shape=(3, 512))  # A shape that nothing has cached.
+    assert "needs JAX 0.11.2" in jq.explain(x, weight())
+    assert "dot_general" in lowered(x, weight(), "cuda" if fake.platform == "gpu" else "tpu")
+
+
+@needs_mosaic
+def test_a_named_back_end_raises_on_the_wrong_device(operands, default_device):
+    for name, platform in (("pallas_gpu", "cuda"), ("pallas_tpu", "tpu")):
+        for call in (jq.matmul, jq.explain):
+            with pytest.raises(ValueError, match=f"{name}.*runs on {platform}.*no kernel for cpu"):
+                call(*operands, backend=name)
+    default_device(gpu("7.5"))
+    with pytest.raises(ValueError, match=r"sm_80 \(Ampere\) or later, not sm_75"):
+        lowered(*operands, "cuda", backend="pallas_gpu")
+
+
+def test_an_unknown_device_to_interpret(operands, monkeypatch):
+    monkeypatch.setenv("JAXQUANT_INTERPRET", "h100")
+    with pytest.raises(ValueError, match=r"JAXQUANT_INTERPRET='h100'.*'sm_90'"):
+        jq.matmul(*operands)
 
 
 def test_the_environment_replaces_auto(operands, monkeypatch):
@@ -99,7 +191,7 @@ def test_the_accelerator_branch_of_jnp(dtype, transposed, normal, monkeypatch):
 def test_importing_initialises_no_back_end():
     # Setting the device count fails once a back end exists.
     script = (
-        "import jaxquant, jax; jax.config.update('jax_num_cpu_devices', 3);"
+        "import jaxquant, jax; jaxquant.quantized(abs); jax.config.update('jax_num_cpu_devices', 3);"
         "print(jax.device_count('cpu'))"
     )
     output = subprocess.run(

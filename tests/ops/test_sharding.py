@@ -2,6 +2,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -37,6 +38,52 @@ def test_a_sharded_weight_is_never_gathered(fmt, spec, backend, normal):
     assert_close(y, x @ w)
     assert_close(dx, g @ w.T)
     assert not programs.moved_dtypes(both_ways, x, sharded) & {"u16", "s8", "s32"}
+
+
+@pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[3], FORMATS[10]], ids=str)
+def test_shards_that_cut_a_group(fmt, normal):
+    x, g, q = normal(4, 640), normal(4, 24), jq.quantize(normal(640, 24), fmt)
+    placement = jq.shardings(q, NamedSharding(make_mesh(), P("model", "data")))
+    w, sharded = reference.decode(q), jax.device_put(q, placement)
+    assert sharded.codes.sharding.spec == P("data", "model")
+
+    def both_ways(x, g, q):
+        return x @ q, g @ q.T
+
+    y, dx = jax.jit(both_ways)(x, g, sharded)
+    assert_close(y, x @ w)
+    assert_close(dx, g @ w.T)
+    assert not programs.moved_dtypes(both_ways, x, g, sharded) & {"u16", "s8", "s32"}
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_sharded_layer_applies_its_epilogue_once(quantized, axis_type, spec, normal):
+    mesh = make_mesh(axis_type)
+    x, w, bias = normal(4, 256), normal(256, 32).astype(np.float16) / 16, normal(32)
+    w = jq.quantize(w, "int4") if quantized else w
+    sums = x @ (reference.decode if quantized else reference.f64)(w) + bias
+    w = jax.device_put(w, jq.shardings(w, NamedSharding(mesh, spec)))
+
+    def layer(x, w, bias):
+        return jq.dense(x, w, bias, activation=jnp.tanh, out_sharding=NamedSharding(mesh, P()))
+
+    with jax.set_mesh(mesh):
+        y, pull_back = jax.vjp(lambda x, bias: layer(x, w, bias), jnp.asarray(x), jnp.asarray(bias))
+        assert_close(y, np.tanh(sums))
+        assert_close(pull_back(jnp.ones_like(y))[1], (1 - np.tanh(sums) ** 2).sum(0))
+        assert not programs.moved_dtypes(layer, x, w, bias) & {"u16", "f16"}
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_brgemm(axis_type, normal):
+    mesh, a, b = make_mesh(axis_type), normal(4, 6, 8), normal(4, 8, 12)
+    placed = (
+        jax.device_put(operand, NamedSharding(mesh, spec))
+        for operand, spec in ((a, P("data")), (b, P("data", None, "model")))
+    )
+    assert_close(jq.brgemm(*placed, 1), 1 + (reference.f64(a) @ b).sum(0))
 
 
 def test_the_check_sees_a_gathered_weight(normal):

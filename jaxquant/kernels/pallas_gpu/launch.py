@@ -15,6 +15,7 @@ from jaxquant.kernels.pallas_gpu.kernel import Block
 from jaxquant.kernels.pallas_gpu.layouts import swizzled
 from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling
 from jaxquant.kernels.pallas_gpu.weights import source_of
+from jaxquant.kernels.varying import vary, varying_axes
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -62,6 +63,6 @@ def launch(x: jax.Array, w: Matrices, bias: jax.Array | None, plan: Plan) -> jax
         interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.device.interpreted else None,
         **(warpgroups if plan.warpgroups > 1 else {}),
     )(*operands.values())
-    y = y[:, :, :rows, : plan.outputs]
+    y = vary(y, varying_axes(x))[:, :, :rows, : plan.outputs]
     y = y[0] if is_whole else product.epilogue(y.sum(0, dtype=wide), bias)
     return y.reshape(*batch, rows, plan.outputs)

@@ -122,8 +122,8 @@ def make_plan(
     has_wgmma = device.generation == 90 and not (dtype == jnp.int8 and group % 64)
     instruction: Literal["wgmma", "mma"] = "wgmma" if has_wgmma else "mma"
     if tile is None:
-        # Grouped int8 compute keeps two accumulators, which leaves room for fewer rows.
-        most = 64 if product.compute and group else math.inf
+        # Grouped int8 compute keeps two accumulators, which leaves room for half the rows.
+        most = TILES[instruction][-1].rows // (2 if product.compute and group else 1)
         tiles = [t for t in TILES[instruction] if t.rows <= most]
         tile = next((t for t in tiles if t.rows >= rows), tiles[-1])
 
@@ -134,7 +134,7 @@ def make_plan(
     scaling = _scaling(w, product, tile.rows)
     slab = inner if product.transposed else min(run, _LONGEST_SLAB)
     if instruction == "mma" and scaling is not Scaling.SUMS and not product.transposed:
-        slab = min(slab, 64)  # `mma` holds the activations in registers too.
+        slab = min(slab, 64 if tile.rows <= _FEW_ROWS else 32)  # `mma` holds the activations in registers too.
 
     terms = batch.pop() if product.summed else 1
     steps_per_term = -(-inner_size // inner)

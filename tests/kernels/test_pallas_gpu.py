@@ -1,0 +1,174 @@
+"""What is particular to the GPU kernel. Its results are tested in test_products.py."""
+
+import dataclasses
+import functools
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxquant import compat
+
+if not compat.HAS_MOSAIC:
+    pytest.skip("this JAX is too old for Mosaic GPU", allow_module_level=True)
+
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jaxquant as jq
+from checks.variants import VARIANTS
+from jaxquant.kernels import pallas_gpu
+from jaxquant.kernels.device import MODELS
+from jaxquant.kernels.interface import Product
+from jaxquant.kernels.pallas_gpu import stand_ins, unpack
+from jaxquant.kernels.pallas_gpu.plan import Tile, make_plan
+from tests import reference
+from tests.reference import NF4, assert_close, f64
+
+# 16 chunks in which every level takes every place, and their words, from docs/formats.md.
+LEVELS = (np.arange(16)[:, None] + np.random.default_rng(0).integers(0, 16, 32)) % 16
+WORDS = (LEVELS.reshape(16, 4, 8) << np.arange(0, 16, 4)[:, None]).sum(1).astype(np.uint16)
+
+
+def unpacked(fn, dtype, words, codes=WORDS, table=None):
+    table = () if table is None else unpack.table_words(table)
+    return f64(stand_ins.map_words(fn, jnp.asarray(codes), np.dtype(dtype), words, list(table)))
+
+
+@pytest.mark.parametrize(("dtype", "base"), [(jnp.bfloat16, 128), (jnp.float16, 1024)])
+def test_unpacking_to_floats(dtype, base):
+    levels = unpacked(functools.partial(unpack.levels_as_floats, dtype=dtype), dtype, 4)
+    np.testing.assert_array_equal(levels, base + LEVELS)
+    table = NF4.astype(dtype)
+    values = unpacked(unpack.table_as_floats, dtype, 4, table=table)
+    np.testing.assert_array_equal(values, f64(table)[LEVELS])
+
+
+def test_unpacking_to_bytes_matches_the_order_of_the_activations():
+    levels = unpacked(unpack.levels_as_bytes, np.int8, 2)
+    np.testing.assert_array_equal(levels, unpack.match_levels(16 * (LEVELS - 8)))
+    table = np.round(127 * NF4).astype(np.int8)
+    values = unpacked(unpack.table_as_bytes, np.int8, 2, table=table)
+    np.testing.assert_array_equal(values, unpack.match_table(table[LEVELS]))
+
+
+def lower(fn, *types):
+    return jax.jit(fn).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
+
+
+QUICK = {"int4-16", "nf4-transposed-2048", "f16-gelu-1"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.interpreted) for name in VARIANTS],
+)
+def test_each_variant_lowers_for_cuda(name):
+    assert "mosaic_gpu" in lower(VARIANTS[name], *VARIANTS[name].types())
+
+
+@pytest.mark.parametrize("device", ["sm_90", "sm_80"])
+def test_a_product_and_its_gradient_in_the_interpreter(device, interpret, normal):
+    interpret(device)
+    x, q = normal(3, 300).astype(np.float16), jq.quantize(normal(300, 70), reference.FORMATS[7])
+    assert "interpreted" in jq.explain(x, q)
+    y, pull_back = jax.vjp(lambda x: x @ q, x)
+    assert_close(y, f64(x) @ reference.decode(q), 2e-3)
+    assert_close(pull_back(y)[0], f64(y) @ reference.decode(q).T, 2e-3)
+
+
+def run_interpreted(x, q, tile):
+    device = dataclasses.replace(MODELS["sm_90"], interpreted=True)
+    matrices = jq.quantize(jq.dequantize(q).T, q.format, axis=1)
+    return pallas_gpu.run(x, matrices, None, Product(), device, tile), reference.decode(matrices).T
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    "tile",
+    [Tile(8, 1, 1, 128, 2, splits=4), Tile(8, 1, 3, 128, 2, splits=1), Tile(72, 1, 2, 256, 2, 2)],
+    ids=str,
+)
+def test_other_tiles(tile, interpret, normal):
+    interpret("sm_90")
+    x = normal(83, 1400).astype(np.float16)  # More row tiles than run together, and a short split.
+    y, w = run_interpreted(x, jq.quantize(normal(1400, 70), "int4"), tile)
+    assert_close(y, f64(x) @ w, 1e-3)
+
+
+def run_without_fences():
+    plgpu.commit_smem = lambda: None
+    x, q = np.ones((1, 776), np.float16), jq.quantize(np.ones((776, 9), np.float32), "int4")
+    np.asarray(run_interpreted(x, q, Tile(8, 1, 1, 128, 2, splits=1))[0])
+
+
+@pytest.mark.interpreted
+def test_the_interpreter_sees_a_missing_fence(interpret):
+    interpret("sm_90")
+    # After a failure the interpreter is of no more use to its process.
+    script = f"import {__name__} as tests; tests.run_without_fences()"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "race detected" in (result.stdout + result.stderr).lower()
+    assert result.returncode
+
+
+def test_under_shard_map(interpret, normal):
+    def gradient(devices):
+        mesh = jax.make_mesh((devices,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
+        product = functools.partial(jq.matmul, backend="pallas_gpu")
+        specs = {"in_specs": (jax.P(), jax.P("model")), "out_specs": jax.P(None, "model")}
+        return jax.grad(lambda x, q: jax.shard_map(product, mesh=mesh, **specs)(x, q).sum())
+
+    x, q = normal(2, 64), jq.quantize(normal(64, 512), "int4")
+    assert "mosaic_gpu" in lower(gradient(8), x, q)
+    interpret("sm_90")  # It runs only one device.
+    assert_close(jax.jit(gradient(1))(x, q), np.tile(reference.decode(q).sum(1), (2, 1)), 1e-3)
+
+
+def plan_for(rows, depth, channels, fmt="int4", device="sm_90", **product):
+    x = jax.ShapeDtypeStruct((rows, depth), jnp.bfloat16)
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((channels, depth)), fmt, axis=1))
+    return make_plan(x, q, Product(**product), MODELS[device])
+
+
+def test_few_rows_split_the_depth_to_fill_the_gpu():
+    few, many = plan_for(1, 8192, 8192), plan_for(2048, 8192, 8192)
+    assert 2 * 132 <= few.splits * 8192 // few.outer <= 4 * 132
+    assert many.splits == 1
+
+
+def test_no_split_sums_more_int8_products_than_int32_holds():
+    plan = plan_for(4096, 140_000, 4096, "int8", compute="int8")
+    assert plan.steps_per_split * plan.inner * 127 * 128 < 2**31
+
+
+@pytest.mark.parametrize(
+    ("x_dtype", "w", "message"),
+    [
+        (jnp.float32, jax.ShapeDtypeStruct((64, 8), jnp.float32), "not float32 and float32"),
+        (jnp.float16, jax.ShapeDtypeStruct((64, 8), jnp.bfloat16), "not float16 and bfloat16"),
+        (jnp.float16, jax.ShapeDtypeStruct((64, 2**25 + 1), jnp.float16), "32-bit indices"),
+    ],
+)
+def test_float_weights_that_it_cannot_take(x_dtype, w, message):
+    with pytest.raises(ValueError, match=f"backend='pallas_gpu' cannot run.*{message}"):
+        x = jax.ShapeDtypeStruct((2, 64), x_dtype)
+        lower(functools.partial(jq.dense, backend="pallas_gpu"), x, w)
+
+
+def test_float32_is_not_rounded_when_the_highest_precision_is_asked_for(interpret, normal):
+    interpret("sm_90")
+    x, q = normal(2, 256), jq.quantize(normal(256, 128), "nf4")
+    assert jq.explain(x, q).startswith("pallas_gpu")
+    with jax.default_matmul_precision("highest"):
+        assert "the default precision is 'highest'" in jq.explain(x, q)
+        assert_close(x @ q, x @ reference.decode(q))
+        assert jq.explain(x, q, compute="int8").startswith("pallas_gpu")
+
+
+def test_64_bit_mode():
+    variant = VARIANTS["nf4-1"]
+    with jax.enable_x64():
+        assert "mosaic_gpu" in lower(variant, *variant.types())
