@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import jax
@@ -61,11 +62,13 @@ def on_gpu(variant: Variant, target: float) -> str:
     base = seconds.pop("XLA")
     figures = [f"{name} {base / s:.2f}x, {s * 1e6:.1f} us" for name, s in seconds.items()]
     kernel = jq.explain(*variant.types()[:2], compute=variant.compute, backend="pallas_gpu")
-    return f"target {target}x; {'; '.join(figures)}; XLA {base * 1e6:.1f} us; {kernel.partition(', because')[0]}{remark}"
+    figures += [f"XLA {base * 1e6:.1f} us", kernel.partition(", because")[0]]
+    return f"target {target}x; {'; '.join(figures)}{remark}"
 
 
 def on_cpu(variant: Variant) -> str:
     jax.config.update("jax_platforms", "cpu")
+    os.environ.pop("JAXQUANT_INTERPRET", None)
     figures = []
     for rows in ROWS[: 1 if variant.depth < 1024 else None]:
         x, q = dataclasses.replace(variant, rows=rows).random_operands()

@@ -1,4 +1,4 @@
-"""One tile of the GPU kernel, beside the one in `plan.TILES`. `make gpu-check` runs each in turn."""
+"""One tile of the GPU kernel, beside the one in `plan.TILES`. `make gpu-check` runs them all."""
 
 import argparse
 import functools
@@ -38,12 +38,13 @@ _MANY = [
 ]
 
 # In order of importance, since the sweep stops when its time is up.
+_ROWS = {"int4": gpu.ROWS, "nf4": (16, 2048), "int8": (16, 64, 2048), "float16": (1, 2048)}
 TRIALS = [
     (layer, rows, tile)
-    for layer, all_rows in (("int4", gpu.ROWS), ("nf4", (16, 2048)), ("int8", (16, 64, 2048)), ("float16", (1, 2048)))
+    for layer, all_rows in _ROWS.items()
     for rows in all_rows
     for tile in (_few(max(rows, 8)) if rows <= 16 else _MIDDLE if rows <= 64 else _MANY)
-]  # fmt: skip
+]
 
 
 def with_tile(variant: Variant, tile: Tile | None, x: Any, w: Any, bias: Any = None) -> jax.Array:

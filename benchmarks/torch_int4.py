@@ -1,4 +1,4 @@
-"""PyTorch's int4 kernel beside its own bfloat16 matmul. Its profiler needs a process without JAX."""
+"""PyTorch's int4 kernel beside its own bfloat16 matmul. Its profiler cannot run beside JAX's."""
 
 import argparse
 import importlib.util

@@ -144,19 +144,42 @@ def check(device: jax.Device, variant: Variant, dumps: Path) -> tuple[str, list[
     return f"{vmem / 2**20:.1f} MiB of VMEM, {bundles} bundles, {spills:.0%} spills", faults
 
 
+def sharding_faults(devices: list[jax.Device]) -> list[str]:
+    """Under `shard_map` each shard runs the kernel. Otherwise XLA's own partitioning serves."""
+    mesh, variant, faults = jax.sharding.Mesh(devices, ("model",)), VARIANTS["int4-1"], []
+    x, q, bias = variant.types()
+    for axis, spec in {"N": jax.P(None, "model"), "K": jax.P("model", None)}.items():
+        specs = jq.shardings((x, q, bias), (jax.P(None, spec[0]), spec, jax.P()))
+        placed = jax.tree.map(
+            lambda a, s: a.update(sharding=jax.NamedSharding(mesh, s)), (x, q, bias), specs
+        )
+        manual = jax.shard_map(variant, mesh=mesh, in_specs=specs, out_specs=jax.P(None, "model"))
+        for fn in (variant, manual):
+            with jax.default_device(devices[0]):
+                hlo = jax.jit(fn).lower(*placed).compile().as_text() or ""
+            if re.search(r"all-gather|all-to-all|collective-permute", hlo):
+                faults.append(f"along {axis}, data moves between the devices")
+            if fn is manual and "tpu_custom_call" not in hlo:
+                faults.append(f"along {axis}, `shard_map` runs no kernel")
+    return faults
+
+
 def main() -> None:
     has_failed = False
     with tempfile.TemporaryDirectory() as folder:
         configure_libtpu(Path(folder))
         for model in ("v5e", "v6e"):
-            device = topologies.get_topology_desc(f"{model}:2x2", "tpu").devices[0]
+            devices = topologies.get_topology_desc(f"{model}:2x2", "tpu").devices
             for name, variant in VARIANTS.items():
                 try:
-                    figures, faults = check(device, variant, Path(folder))
+                    figures, faults = check(devices[0], variant, Path(folder))
                 except Exception as error:  # Mosaic's errors have no public class.
                     figures, faults = "", [repr(error)]
                 print(f"{model} {name}: {figures}", *(f"FAILED: {f}" for f in faults), flush=True)
                 has_failed |= bool(faults)
+            faults = sharding_faults(devices)
+            print(f"{model} sharded: compiled", *(f"FAILED: {f}" for f in faults), flush=True)
+            has_failed |= bool(faults)
     sys.exit(has_failed)
 
 

@@ -5,13 +5,13 @@ import jax
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
+PAGES = {
+    str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/formats.md", "docs/models.md", "docs/kernels.md"]
-)
+@pytest.mark.parametrize("page", [page for page, blocks in PAGES.items() if blocks])
 def test_the_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
     with jax.numpy_rank_promotion("allow"):
-        exec(compile("\n".join(blocks), page, "exec"), {})
+        exec(compile("\n".join(PAGES[page]), page, "exec"), {})

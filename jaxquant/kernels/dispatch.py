@@ -5,7 +5,8 @@ import functools
 import importlib
 import math
 import os
-from typing import Any, Literal, cast
+import sys
+from typing import Any, Literal, NoReturn, cast
 
 import jax
 from jax import lax
@@ -14,7 +15,7 @@ from jaxquant import compat
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.kernels.device import ASSUMED, CPU, Device, as_configured
 from jaxquant.kernels.interface import Backend, Matrices, Product
-from jaxquant.kernels.wrong_platform import raise_when_lowered
+from jaxquant.kernels.lowering import Site, at_lowering
 
 # Each back end's module, and the platform that it is confined to.
 BACKENDS = {
@@ -33,29 +34,36 @@ class Rule:
     generations: range | None
     weights: Literal["float", "quantized"] | None
     matrix_size: range | None
+    rows: range | None
     backend: str
     reason: str
 
 
 _SMALL = range(128 * 128)
+_MANY = range(257, sys.maxsize)
 
 # `auto` takes the first rule that matches. If its back end refuses the product, jnp serves.
 # fmt: off
 TABLE = (
-    Rule(None,   None,           "float",     None,   "jnp",
+    #    platform generations      weights      size    rows   back end
+    Rule(None,    None,            "float",     None,   None,  "jnp",
          "no kernel of ours has been measured to beat XLA's own matmul on float weights"),
-    Rule("cpu",  None,           "quantized", None,   "native",
+    Rule("cpu",   None,            "quantized", None,   None,  "native",
          "it is the fastest on cpu"),
-    Rule(None,   None,           "quantized", _SMALL, "jnp",
+    Rule(None,    None,            "quantized", _SMALL, None,  "jnp",
          "the weight is too small to fill a kernel's tile"),
-    Rule("cuda", range(80, 130), "quantized", None,   "pallas_gpu",
+    Rule("cuda",  range(100, 120), "quantized", None,   _MANY, "jnp",
+         "with so many rows it pays to use this GPU's own tensor-core instructions, as XLA does"),
+    Rule("cuda",  range(80, 130),  "quantized", None,   None,  "pallas_gpu",
          "it decodes the weight in registers"),
-    Rule("tpu",  range(5, 7),    "quantized", None,   "pallas_tpu",
+    Rule("tpu",   range(5, 7),     "quantized", None,   None,  "pallas_tpu",
          "it decodes the weight in VMEM"),
-    Rule(None,   None,           None,        None,   "jnp",
+    Rule(None,    None,            None,        None,   None,  "jnp",
          "no other back end has kernels for this device"),
 )
 # fmt: on
+
+SEVERAL_TPUS = "on several TPUs a kernel runs only inside `shard_map`"
 
 _ENVIRONMENT_VARIABLE = "JAXQUANT_BACKEND"
 
@@ -91,20 +99,26 @@ def choose(x: Any, w: Matrices, product: Product, request: Request) -> tuple[str
         if refusal := _refusal(request.backend, x, w, product, device):
             raise ValueError(_cannot_run(request.backend, refusal))
         return request.backend, "it was asked for by name"
-    rule = _rule_for(w, device)
+    rule = _rule_for(x, w, device)
     if refusal := _refusal(rule.backend, x, w, product, device):
         return "jnp", f"{rule.backend} cannot run: {refusal}"
     return rule.backend, rule.reason
 
 
-def _rule_for(w: Matrices, device: Device) -> Rule:
+def _rule_for(x: Any, w: Matrices, device: Device) -> Rule:
+    size, rows = math.prod(w.shape[-2:]), math.prod(x.shape[w.ndim - 2 : -1])
+
+    def within(value: Any, values: range | None) -> bool:
+        return values is None or (not jax.export.is_symbolic_dim(value) and value in values)
+
     return next(
         rule
         for rule in TABLE
         if rule.platform in (None, device.platform)
-        and (rule.generations is None or device.generation in rule.generations)
+        and within(device.generation, rule.generations)
         and rule.weights in (None, "quantized" if is_qarray(w) else "float")
-        and (rule.matrix_size is None or math.prod(w.shape[-2:]) in rule.matrix_size)
+        and within(size, rule.matrix_size)
+        and within(rows, rule.rows)
     )
 
 
@@ -127,13 +141,13 @@ def _cannot_run(name: str, why: str) -> str:
     return f"backend={name!r} cannot run this product: {why}. Use 'auto'."
 
 
-def is_left_to_xla(w: Matrices, request: Request) -> bool:
+def is_left_to_xla(x: Any, w: Matrices, request: Request) -> bool:
     """Whether the product is one plain dot on every platform, which needs no rules of ours."""
     if is_qarray(w):
         return False
     if request.backend != "auto":
         return request.backend == "jnp"
-    return all(_rule_for(w, device).backend == "jnp" for device in candidates(request))
+    return all(_rule_for(x, w, device).backend == "jnp" for device in candidates(request))
 
 
 def candidates(request: Request) -> list[Device]:
@@ -179,6 +193,19 @@ def run(
     return y.reshape(*y.shape[:-2], *rows, y.shape[-1])
 
 
+class _WrongPlatformError(ValueError, NotImplementedError):
+    """A ValueError as other refusals are, and what JAX raises for a platform with no branch."""
+
+
 def _refuse(name: str, product: Product, x: jax.Array, w: Matrices, bias: Any) -> jax.Array:
-    result = jax.eval_shape(lambda: product.epilogue(product.zeros(x, w)))
-    return raise_when_lowered(x, result, lambda where: _cannot_run(name, _elsewhere(name, where)))
+    def refuse(site: Site, x: jax.Array) -> NoReturn:
+        raise _WrongPlatformError(_cannot_run(name, _elsewhere(name, " and ".join(site.platforms))))
+
+    return at_lowering(refuse, product.result_type(x, w), x)
+
+
+def on_several_tpus(request: Request) -> Request:
+    """What a request comes to in a program that the compiler spreads over several TPUs."""
+    if request.backend not in ("auto", "jnp"):
+        raise ValueError(_cannot_run(request.backend, SEVERAL_TPUS))
+    return Request("jnp", request.device)

@@ -54,6 +54,9 @@ class Product:
             del shape[w.ndim - 3]
         return jnp.zeros_like(x, sum_dtype(x.dtype), shape)
 
+    def result_type(self, x: jax.Array, w: Matrices) -> jax.ShapeDtypeStruct:
+        return jax.eval_shape(lambda: self.epilogue(self.zeros(x, w)))
+
 
 def sum_dtype(operand: np.dtype) -> np.dtype:
     return np.dtype(np.int32 if jnp.issubdtype(operand, jnp.integer) else np.float32)

@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.interface import Epilogue, Matrices, Product
-from jaxquant.ops.partition import partitioned
+from jaxquant.ops.partition import shardable
 
 
 def batchable(
@@ -18,12 +18,9 @@ def batchable(
     """`dispatch.run`, for operands that may be empty, mapped or sharded."""
     if not x.size or not w.size:
         return product.epilogue(product.zeros(x, w), bias)
-    if dispatch.is_left_to_xla(w, request):
+    if dispatch.is_left_to_xla(x, w, request):
         return dispatch.run(x, w, bias, product, request)
-    # XLA partitions jnp's operations itself, and `jax.export` can then serialise them. The
-    # interpreters' callbacks would not survive partitioning.
-    run = dispatch.run if request.backend == "jnp" or request.device.interpreted else partitioned
-    call = custom_vmap(lambda x, w, bias: run(x, w, bias, product, request))
+    call = custom_vmap(lambda x, w, bias: shardable(x, w, bias, product, request))
 
     @call.def_vmap
     def rule(size: int, is_mapped: Any, x: jax.Array, w: Matrices, bias: Any) -> tuple[Any, bool]:

@@ -28,7 +28,7 @@ def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -
         is_matrix = len(q.shape) == 2
         w = jax.ShapeDtypeStruct(q.shape if is_matrix else (1, *q.shape), operand_dtype("w", q))
         rows = math.prod(x.shape[:-1])
-        return _explain(rows, operand_dtype("x", x), w, Product(is_matrix), _placed(options, q))
+        return _explain(rows, operand_dtype("x", x), w, Product(is_matrix), options, q)
 
     call = checked_call(x, q, options)
     weight = x if call.weight_first else q
@@ -36,27 +36,26 @@ def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -
         return f"dequantize, then multiply, because {misaligned(weight, call.axis)}."
     matrices = jax.eval_shape(functools.partial(as_matrices, batch=call.contraction.batch), weight)
     product = call.contraction.product(compute, Epilogue())
-    return _explain(call.rows, call.dtype, matrices, product, _placed(options, weight.codes))
-
-
-def _placed(options: Options, weight: Any) -> dispatch.Request:
-    """The request, for the device on which the weight lies."""
-    request = options.request
-    is_concrete = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
-    if not is_concrete or request.device.interpreted:
-        return request
-    device = from_jax(next(iter(weight.devices())))
-    return dataclasses.replace(request, device=as_configured(device))
+    return _explain(call.rows, call.dtype, matrices, product, options, weight.codes)
 
 
 def _explain(
-    rows: int, dtype: Any, w: Matrices | Any, product: Product, request: dispatch.Request
+    rows: int, dtype: Any, w: Matrices | Any, product: Product, options: Options, stored: Any
 ) -> str:
-    inner = w.shape[-2 if product.transposed else -1]
+    """`stored` is the weight's largest leaf, which says on which devices the product would run."""
     if not rows * w.size:
         return "no kernel, because an operand is empty."
-    x = jax.ShapeDtypeStruct((*w.shape[:-2], rows, inner), dtype)
+    x = jax.ShapeDtypeStruct(
+        (*w.shape[:-2], rows, w.shape[-2 if product.transposed else -1]), dtype
+    )
+    request = options.request
+    is_concrete = isinstance(stored, jax.Array) and not isinstance(stored, jax.core.Tracer)
+    devices = list(stored.devices()) if is_concrete and not request.device.interpreted else []
+    if devices:
+        request = dataclasses.replace(request, device=as_configured(from_jax(devices[0])))
     name, why = dispatch.choose(x, w, product, request)
+    if name == "pallas_tpu" and len(devices) > 1:
+        name, why = dispatch.on_several_tpus(request).backend, dispatch.SEVERAL_TPUS
     details = [dispatch.load(name).describe(x, w, product, request.device)]
     details += [f"{product.compute or 'float'} compute"]
     details += ["transposed"] * (product.transposed and isinstance(w, QArray))

@@ -22,12 +22,32 @@ from jaxquant.formats.sharding import mesh_axes, shard_count
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.dispatch import Request
 from jaxquant.kernels.interface import Epilogue, Matrices, Product
+from jaxquant.kernels.lowering import Site, at_lowering
 
 
-def partitioned(
+def shardable(
     x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
 ) -> jax.Array:
     """`dispatch.run`, for operands that may be sharded along any axis."""
+    # XLA partitions jnp's operations itself, and `jax.export` can then serialise them. The
+    # interpreters' callbacks would not survive partitioning.
+    is_one_shard = jax.sharding.get_abstract_mesh().are_all_axes_manual
+    if request.backend == "jnp" or request.device.interpreted or is_one_shard:
+        return dispatch.run(x, w, bias, product, request)
+    if dispatch.candidates(request)[0].platform != "tpu":
+        return _partitioned(x, w, bias, product, request)
+
+    def on_tpus(site: Site, x: jax.Array, w: Matrices, bias: jax.Array | None) -> jax.Array:
+        # libtpu has no `custom_partitioning` (jax-ml/jax#38196).
+        chosen = dispatch.on_several_tpus(request) if site.is_partitioned else request
+        return dispatch.run(x, w, bias, product, chosen)
+
+    return at_lowering(on_tpus, product.result_type(x, w), x, w, bias)
+
+
+def _partitioned(
+    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
+) -> jax.Array:
     units = w.shape[-1]
     if isinstance(w, QArray):
         units = 1 if w.layout.padding else units // CHUNK

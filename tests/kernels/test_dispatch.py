@@ -101,7 +101,16 @@ def test_what_auto_leaves_to_xla_on_a_gpu(x, w, reason, default_device):
     default_device(gpu("9.0"))
     assert jq.explain(x, w).startswith("jnp")
     assert reason in jq.explain(x, w)
-    assert "mosaic" not in jax.jit(jq.dense).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+    assert (
+        "mosaic" not in jax.jit(jq.dense).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+    )
+
+
+@needs_mosaic
+def test_blackwell_takes_the_kernel_for_few_rows_only(default_device):
+    default_device(gpu("10.0"))
+    assert jq.explain(X, weight()).startswith("pallas_gpu (mma")
+    assert jq.explain(X.update(shape=(3, 100, 512)), weight()).startswith("jnp")
 
 
 @pytest.mark.usefixtures("native")
@@ -130,6 +139,20 @@ def test_a_named_back_end_raises_on_the_wrong_device(operands, default_device):
     default_device(gpu("7.5"))
     with pytest.raises(ValueError, match=r"sm_80 \(Ampere\) or later, not sm_75"):
         lowered(*operands, "cuda", backend="pallas_gpu")
+
+
+@needs_mosaic
+def test_on_several_tpus_a_kernel_needs_shard_map(default_device):
+    default_device(tpu("TPU v5 lite"))
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    x, specs = X.update(sharding=jax.NamedSharding(mesh, jax.P("data"))), (jax.P("data"), jax.P())
+    assert "custom_call" not in lowered(x, weight(), "tpu")
+    with pytest.raises(ValueError, match=r"pallas_tpu.*only inside `shard_map`"):
+        lowered(x, weight(), "tpu", backend="pallas_tpu")
+    manual = jax.jit(jax.shard_map(jq.matmul, mesh=mesh, in_specs=specs, out_specs=specs[0]))
+    assert (
+        "tpu_custom_call" in manual.trace(x, weight()).lower(lowering_platforms=("tpu",)).as_text()
+    )
 
 
 def test_an_unknown_device_to_interpret(operands, monkeypatch):
@@ -191,7 +214,8 @@ def test_the_accelerator_branch_of_jnp(dtype, transposed, normal, monkeypatch):
 def test_importing_initialises_no_back_end():
     # Setting the device count fails once a back end exists.
     script = (
-        "import jaxquant, jax; jaxquant.quantized(abs); jax.config.update('jax_num_cpu_devices', 3);"
+        "import jaxquant, jax; jaxquant.quantized(abs);"
+        "jax.config.update('jax_num_cpu_devices', 3);"
         "print(jax.device_count('cpu'))"
     )
     output = subprocess.run(

@@ -63,7 +63,10 @@ QUICK = {"int4-16", "nf4-transposed-2048", "f16-gelu-1"}
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.interpreted) for name in VARIANTS],
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.interpreted)
+        for name in VARIANTS
+    ],
 )
 def test_each_variant_lowers_for_cuda(name):
     assert "mosaic_gpu" in lower(VARIANTS[name], *VARIANTS[name].types())

@@ -134,7 +134,8 @@ def make_plan(
     scaling = _scaling(w, product, tile.rows)
     slab = inner if product.transposed else min(run, _LONGEST_SLAB)
     if instruction == "mma" and scaling is not Scaling.SUMS and not product.transposed:
-        slab = min(slab, 64 if tile.rows <= _FEW_ROWS else 32)  # `mma` holds the activations in registers too.
+        # It holds a slab of the activations in registers too.
+        slab = min(slab, 64 if tile.rows <= _FEW_ROWS else 32)
 
     terms = batch.pop() if product.summed else 1
     steps_per_term = -(-inner_size // inner)
