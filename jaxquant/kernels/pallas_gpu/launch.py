@@ -33,6 +33,8 @@ def launch(x: jax.Array, w: Matrices, bias: jax.Array | None, plan: Plan) -> jax
     # The epilogue needs the whole sum, so after a split XLA fuses it into adding the parts.
     is_whole = plan.splits == 1
     epilogue = product.epilogue if is_whole else Epilogue()
+    if epilogue.activation is jax.nn.relu:  # JAX 0.11 allows no `custom_jvp` in a kernel.
+        epilogue = Epilogue(epilogue.dtype, lambda sums: jnp.maximum(sums, 0))
     if is_whole and bias is not None:
         operands["bias"] = bias
     tiles = (-(-rows // plan.rows), -(-plan.outputs // plan.outer))
