@@ -57,7 +57,7 @@ compile-gpu: $(VENV)-cuda/installed
 compile-tpu: $(VENV)-tpu/installed
 	unshare --map-root-user --net $(VENV)-tpu/bin/python -m checks.compile_tpu
 
-# Installs nothing: PYTHON must have JAX for CUDA, absl-py, tqdm and pytest.
+# Installs nothing: PYTHON must have JAX for CUDA, and what jaxquant[test] needs.
 gpu-check:
 	$(PYTHON) -m checks.on_gpu --out "$(OUT)" $(ARGS)
 
@@ -66,7 +66,7 @@ REQUIREMENTS_cuda := 'jax[cuda13-local]' nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 REQUIREMENTS_tpu := 'jax[tpu]'
 $(VENV)-%/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(REQUIREMENTS_$*) absl-py tqdm $(PINS)
+	$(@D)/bin/pip install -q $(REQUIREMENTS_$*) absl-py optax tqdm $(PINS)
 	@touch $@
 
 $(VENV)/pyvenv.cfg:

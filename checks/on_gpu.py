@@ -19,8 +19,7 @@ KERNEL_SUITE = [
     "tests/ops/test_dense.py",
     "tests/ops/test_brgemm.py",
 ]
-OPTIMIZER_SUITE = pathlib.Path("tests/optim")
-_TESTS_PER_JOB = 5
+_TESTS_PER_JOB = 8
 _MOST_WORKERS = 12  # Each holds a context, and up to a few gigabytes, on the GPU.
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
@@ -35,10 +34,8 @@ def variant_jobs(size: list[str]) -> list[Job]:
 
 def suite_jobs(size: list[str]) -> list[Job]:
     pytest = module("pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider")
-    selections = [[*KERNEL_SUITE, "-k", "pallas_gpu"]]
-    selections += [[str(OPTIMIZER_SUITE)]] * OPTIMIZER_SUITE.exists()
     tests = []
-    for selection in selections:
+    for selection in ([*KERNEL_SUITE, "-k", "pallas_gpu"], ["tests/optim"]):
         command, environment = [*pytest, "--collect-only", *selection], os.environ | _ENVIRONMENT
         listing = subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE)
         if listing.returncode:
@@ -64,7 +61,8 @@ def benchmark_jobs(size: list[str]) -> list[Job]:
         "benchmarks.torch_int4", ",".join(gpu.SHAPES), ",".join(map(str, gpu.ROWS)), *size
     )
     cpu = module("benchmarks.gpu", "int4", next(iter(gpu.SHAPES)), 1, "--on-cpu", *size)
-    return [*jobs, Job("PyTorch", torch, alone=True), Job("the CPU", cpu, alone=True)]
+    last = {"optimizer": module("benchmarks.gpu_optimizer", *size), "PyTorch": torch, "CPU": cpu}
+    return jobs + [Job(name, command, alone=True) for name, command in last.items()]
 
 
 def sweep_jobs(size: list[str]) -> list[Job]:

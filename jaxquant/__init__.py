@@ -1,5 +1,6 @@
 """Make an ordinary JAX model smaller and faster without rewriting it."""
 
+from jaxquant import optim
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "fake_quantize",
     "matmul",
+    "optim",
     "quantize",
     "quantize_params",
     "quantized",

@@ -1,0 +1,126 @@
+"""Trains a small transformer on the bytes of a text, in float32 and in pure 16 bits."""
+
+import functools
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxquant as jq
+from jaxquant.examples import llama
+
+LAYERS, WIDTH, HIDDEN, HEAD = 2, 128, 256, 32
+BATCH, LENGTH, STEPS, STEPS_PER_POINT = 16, 64, 1000, 50
+HELD_OUT_BATCHES = 32
+CONFIG = llama.Config(
+    LAYERS, WIDTH // HEAD, HEAD, 1e-5, tuple(10_000 ** (-np.arange(0, HEAD, 2) / HEAD))
+)
+
+
+def contenders(rate: float) -> dict[str, tuple[optax.GradientTransformation, Any]]:
+    schedule = optax.warmup_cosine_decay_schedule(0, rate, STEPS // 20, STEPS, rate / 10)
+    plain = optax.adamw(schedule, weight_decay=0.01)
+    ours = functools.partial(jq.optim.adamw, schedule, weight_decay=0.01)
+    lean = functools.partial(ours, rounding="stochastic", moments="int8")
+    return {
+        "optax, float32": (plain, jnp.float32),
+        "optax, bfloat16": (plain, jnp.bfloat16),
+        "master, bfloat16": (ours(), jnp.bfloat16),
+        "master, float16": (ours(loss_scale="dynamic"), jnp.float16),
+        "stochastic and 8-bit, bfloat16": (lean(), jnp.bfloat16),
+        "stochastic and 8-bit, float16": (lean(loss_scale="dynamic"), jnp.float16),
+    }
+
+
+def initial_params(rng: np.random.Generator) -> llama.Params:
+    def linear(inputs: int, outputs: int) -> np.ndarray:
+        return rng.standard_normal((inputs, outputs), np.float32) / inputs**0.5
+
+    def layer() -> llama.Params:
+        mlp = {
+            "gate": linear(WIDTH, HIDDEN),
+            "up": linear(WIDTH, HIDDEN),
+            "down": linear(HIDDEN, WIDTH),
+        }
+        attention = {name: linear(WIDTH, WIDTH) for name in "qkvo"}
+        return {"attn": attention, "mlp": mlp, "attn_norm": ones, "mlp_norm": ones}
+
+    ones = np.ones(WIDTH, np.float32)
+    return {
+        "embedding": linear(WIDTH, 256).T,
+        "layers": [layer() for _ in range(LAYERS)],
+        "norm": ones,
+    }
+
+
+def batches(text: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    starts = rng.integers(len(text) - LENGTH, size=(count, BATCH, 1))
+    return text[starts + np.arange(LENGTH + 1)].astype(np.int32)
+
+
+def loss(params: llama.Params, tokens: jax.Array) -> jax.Array:
+    logits = llama.logits(params, tokens[:, :-1], CONFIG).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def train(
+    tx: optax.GradientTransformation, params: Any, data: np.ndarray
+) -> tuple[Any, np.ndarray]:
+    """The last parameters, and the loss of each step."""
+
+    @jax.jit
+    def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
+        def scaled(params: Any) -> tuple[jax.Array, jax.Array]:
+            value = loss(params, tokens)
+            is_float16 = params["norm"].dtype == jnp.float16
+            return jq.optim.scale_loss(value, state) if is_float16 else value, value
+
+        grads, value = jax.grad(scaled, has_aux=True)(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    state, losses = tx.init(params), []
+    for tokens in data:
+        params, state, value = step(params, state, tokens)
+        losses.append(float(value))
+    return params, np.array(losses)
+
+
+def plot(curves: dict[str, np.ndarray], path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    points = {name: curve.reshape(-1, STEPS_PER_POINT).mean(1) for name, curve in curves.items()}
+    steps, base = (
+        np.arange(STEPS_PER_POINT, STEPS + 1, STEPS_PER_POINT),
+        next(iter(points.values())),
+    )
+    for name, values in points.items():
+        left.plot(steps, values, label=name)
+        right.plot(steps, 100 * (values / base - 1))
+    left.set(xlabel="Step", ylabel="Training loss, nats a byte")
+    right.set(xlabel="Step", ylabel="Over float32, %")
+    left.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def main(text: pathlib.Path, picture: pathlib.Path, rate: float = 3e-4) -> None:
+    rng, content = np.random.default_rng(0), np.fromfile(text, np.uint8)
+    known, unseen = np.split(content, [len(content) * 9 // 10])
+    if len(unseen) <= LENGTH:
+        raise SystemExit(f"{text} has only {len(content)} bytes, too few to train on.")
+    data, held_out = batches(known, STEPS, rng), batches(unseen, HELD_OUT_BATCHES, rng)
+    start, curves, finals = initial_params(rng), {}, []
+    print("| Optimizer and dtype | Held-out loss | Over float32 |\n| --- | --- | --- |")
+    for name, (tx, dtype) in contenders(rate).items():
+        params = jax.tree.map(functools.partial(jnp.asarray, dtype=dtype), start)
+        params, curves[name] = train(tx, params, data)
+        finals.append(float(jax.lax.map(functools.partial(loss, params), held_out).mean()))
+        print(f"| {name} | {finals[-1]:.4f} | {finals[-1] / finals[0] - 1:+.2%} |", flush=True)
+    plot(curves, picture)
+    print(f"\nThe curves are in {picture}.")

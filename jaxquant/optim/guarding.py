@@ -1,0 +1,184 @@
+"""`guard`, which skips bad steps and keeps the loss scale, and what reads its state."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxquant.optim import leaves
+from jaxquant.optim.arguments import SCALE, check, checked_inner
+from jaxquant.optim.loss_scale import DynamicScale, adjusted
+from jaxquant.optim.norm import squared_norm
+
+LossScale = ArrayLike | Literal["dynamic"] | DynamicScale | None
+
+
+class GuardState(NamedTuple):
+    loss_scale: jax.Array | None  # None if this guard does not scale.
+    good_steps: jax.Array  # In a row, since a dynamic scale last changed.
+    skipped_steps: jax.Array
+    grads_finite: jax.Array
+    grad_norm: jax.Array
+    inner_state: optax.OptState
+
+
+def guard(
+    inner: optax.GradientTransformation,
+    *,
+    loss_scale: LossScale = None,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Gives `inner` unscaled float32 gradients, and undoes any step on which they are bad.
+
+    A step is bad if the float32 sum of their squares is not finite. Its updates are then zero, and
+    the state of `inner` stays bit for bit as it was. Put the whole optimizer inside: what comes
+    before the guard sees scaled gradients, and what comes after it still runs on a bad step.
+
+    Args:
+      inner: any optax transformation. It sees None for integer leaves and those of a `QArray`.
+      loss_scale: what `scale_loss` multiplies by: None, a number, `"dynamic"` or a `DynamicScale`.
+      axis_name: under `shard_map`, the mesh axis or axes whose devices share the decision.
+    """
+    wrapped, rule = checked_inner(inner), _checked_rule(loss_scale)
+
+    def init(params: Any) -> GuardState:
+        scale = rule.initial if isinstance(rule, DynamicScale) else rule
+        return GuardState(
+            loss_scale=None if scale is None else jnp.array(scale, jnp.float32),
+            good_steps=jnp.zeros((), jnp.int32),
+            skipped_steps=jnp.zeros((), jnp.int32),
+            grads_finite=jnp.ones((), bool),
+            grad_norm=jnp.zeros((), jnp.float32),
+            inner_state=wrapped.init(leaves.trained(params)),
+        )
+
+    def update(
+        updates: Any, state: Any, params: Any = None, **extra: Any
+    ) -> tuple[Any, GuardState]:
+        like = updates if params is None else params
+        gradients, params = leaves.trained_pair(updates, params)
+        scale, good_steps = state.loss_scale, state.good_steps
+
+        def unscaled() -> Any:
+            wide = leaves.widen(gradients)
+            return wide if scale is None else jax.tree.map(lambda g: g / state.loss_scale, wide)
+
+        def step() -> tuple[Any, Any]:
+            # Unscaling again is cheaper than keeping a float32 copy until the decision is made.
+            return wrapped.update(unscaled(), state.inner_state, params, **extra)
+
+        squares = squared_norm(unscaled(), axis_name)
+        is_good = jnp.isfinite(squares)
+        updates, inner_state = _step_if(is_good, step, state.inner_state)
+        if isinstance(rule, DynamicScale):
+            scale, good_steps = adjusted(rule, scale, good_steps, is_good)
+        elif rule is not None:  # It may be an injected hyperparameter that has changed.
+            scale = jnp.array(rule, jnp.float32)
+        skipped = jnp.where(is_good, state.skipped_steps, optax.safe_increment(state.skipped_steps))
+        state = GuardState(scale, good_steps, skipped, is_good, jnp.sqrt(squares), inner_state)
+        return leaves.with_untrained(updates, like), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked_rule(loss_scale: LossScale) -> Any:
+    if isinstance(loss_scale, str) and loss_scale == "dynamic":
+        return DynamicScale()
+    if loss_scale is not None and not isinstance(loss_scale, DynamicScale):
+        check(
+            "loss_scale", loss_scale, (f"None, 'dynamic', a DynamicScale or {SCALE[0]}", SCALE[1])
+        )
+    return loss_scale
+
+
+def _step_if(is_good: jax.Array, step: Callable[[], Any], state: Any) -> tuple[Any, Any]:
+    """The updates and the state from `step()`, or else zeros and `state`."""
+
+    def selected(is_good: Any) -> tuple[Any, Any]:
+        updates, stepped = step()
+        # Adding -0 changes no bit of any parameter, where +0 would turn a -0 into +0.
+        updates = jax.tree.map(lambda u: jnp.where(is_good, u, -0.0), updates)
+        return updates, jax.tree.map(functools.partial(_select, is_good), stepped, state)
+
+    def branched(is_good: jax.Array) -> tuple[Any, Any]:
+        # XLA folds these selects, which give both branches the same types.
+        return lax.cond(is_good, lambda: selected(True), lambda: selected(False))
+
+    if not isinstance(is_good, jax.core.Tracer):  # Outside `jit`, a `cond` compiles on each call.
+        return selected(is_good)
+    step = jax.jit(step)  # So that it is traced once.
+    # A `cond` makes a GPU wait for the host. Selects make XLA:CPU copy all of the state.
+    return lax.platform_dependent(is_good, cpu=branched, default=selected)
+
+
+def _select(is_good: Any, new: Any, old: Any) -> jax.Array:
+    """In the old dtype, which float32 gradients would otherwise widen."""
+    new, old = jnp.asarray(new), jnp.asarray(old)
+    return jnp.where(is_good, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+
+def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
+    """Returns `loss` times the loss scale, in float32. `state` is any tree that holds a guard's."""
+    return jnp.asarray(loss, jnp.float32) * _scale_in(state)
+
+
+def metrics(state: optax.OptState) -> dict[str, jax.Array]:
+    """Returns what the guard in `state` knows, as scalars.
+
+    - `"loss_scale"`: the scale for the next step; 1 if there is none.
+    - `"grads_finite"`: whether the last step was taken.
+    - `"skipped_steps"`: how many have been skipped in all.
+    - `"grad_norm"`: the norm of the last step's unscaled gradients, before any clipping.
+
+    Guards side by side, as under `optax.partition`, are reported as one.
+    """
+    scale, guards = _scale_in(state), _outermost_guards(state)
+
+    def of_each(field: str) -> jax.Array:
+        return jnp.stack([_array(getattr(guard, field)) for guard in guards])
+
+    return {
+        "loss_scale": scale,
+        "grads_finite": of_each("grads_finite").all(0),
+        "skipped_steps": of_each("skipped_steps").max(0),
+        "grad_norm": functools.reduce(jnp.hypot, of_each("grad_norm")),
+    }
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """Returns whether no leaf of `tree` holds a NaN or an infinity, as a boolean scalar."""
+    floats = leaves.widen([leaf for leaf in jax.tree.leaves(tree) if leaves.is_inexact(leaf)])
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
+
+
+def _outermost_guards(state: Any) -> list[GuardState]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, GuardState))
+    return [node for node in nodes if isinstance(node, GuardState)]
+
+
+def _scale_in(state: Any) -> jax.Array:
+    guards = _outermost_guards(state)
+    if not guards:
+        raise ValueError(
+            "state holds no guard. Pass the state of `jaxquant.optim.adamw`, `adam` or `guard`, "
+            f"not this {type(state).__name__}."
+        )
+    for guard in guards:  # The list grows, so this visits the nested ones too.
+        guards += _outermost_guards(guard.inner_state)
+    scales = [_array(guard.loss_scale) for guard in guards if guard.loss_scale is not None]
+    if len(scales) > 1:
+        raise ValueError(
+            f"state holds {len(scales)} guards with a loss_scale, but a loss has only one. Set it "
+            "on one `guard` around all the optimizers, and leave theirs as None."
+        )
+    return scales[0] if scales else jnp.ones((), jnp.float32)
+
+
+def _array(field: Any) -> jax.Array:
+    """Flax NNX wraps each array of the state in a variable."""
+    return jnp.asarray(jax.tree.leaves(field)[0])

@@ -1,0 +1,62 @@
+"""Which leaves are trained, and what the others get."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.qarray import is_qarray
+
+
+def is_inexact(leaf: Any) -> bool:
+    if hasattr(leaf, "dtype"):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def is_narrow(leaf: Any) -> bool:
+    return jnp.result_type(leaf).itemsize < 4
+
+
+def widen(tree: Any) -> Any:
+    """Casts the leaves that are narrower than float32 to it."""
+    return jax.tree.map(lambda a: jnp.asarray(a, jnp.float32 if is_narrow(a) else None), tree)
+
+
+def trained(tree: Any, like: Any = None) -> Any:
+    """`tree`, with None for each leaf that `like` has as an integer, in a `QArray`, or as None.
+
+    The nodes stay, so that masks and labels made for the whole tree still fit it.
+    """
+
+    def keep(model: Any, part: Any) -> Any:
+        if is_qarray(model):
+            return jax.tree.map(lambda _: None, model)
+        return part if is_inexact(model) else None
+
+    like = tree if like is None else like
+    return jax.tree.map(keep, like, tree, is_leaf=lambda a: a is None or is_qarray(a))
+
+
+def trained_pair(gradients: Any, params: Any) -> tuple[Any, Any]:
+    """The gradients and the parameters, if given, of the leaves that are trained and have both."""
+    gradients = trained(gradients, params)
+    if params is None:
+        return gradients, None
+    return gradients, jax.tree.map(
+        lambda g, p: None if g is None else p, gradients, params, is_leaf=lambda a: a is None
+    )
+
+
+def with_untrained(updates: Any, like: Any) -> Any:
+    """Fills the Nones that `trained` left with updates that change nothing."""
+    return jax.tree.map(lambda leaf, u: _no_update(leaf) if u is None else u, like, updates)
+
+
+def _no_update(leaf: Any) -> jax.Array | None:
+    """A zero whose sum with the parameter has the parameter's own bits."""
+    if not hasattr(leaf, "dtype"):
+        return None
+    if leaf.dtype == jax.dtypes.float0:  # Of an integer whose dtype is unknown.
+        return jnp.zeros(leaf.shape, bool)
+    return jnp.full_like(leaf, -0.0 if is_inexact(leaf) else 0)

@@ -1,0 +1,27 @@
+"""Keeps an optimizer's state in host memory between steps."""
+
+from typing import Any
+
+import jax
+import optax
+
+
+def offloaded(
+    inner: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """`inner` works on the device, since one operation cannot mix the two memories."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, state = inner.update(
+            updates, _moved(state, jax.memory.Space.Device), params, **extra
+        )
+        return updates, _moved(state, jax.memory.Space.Host)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: _moved(inner.init(params), jax.memory.Space.Host), update
+    )
+
+
+def _moved(state: Any, space: Any) -> Any:
+    """Scalars stay on the device, where `scale_loss` and `metrics` read them."""
+    return jax.tree.map(lambda a: jax.device_put(a, space) if a.ndim else a, state)

@@ -1,0 +1,109 @@
+"""`keep_precision`, which stops small updates from being lost on 16-bit parameters."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxquant.formats.paths import path_name
+from jaxquant.optim import leaves
+from jaxquant.optim.arguments import check_choice, checked_inner
+from jaxquant.optim.rounding import round_stochastically, round_to_nearest, seeds
+
+Rounding = Literal["master", "stochastic"]
+
+
+class PrecisionState(NamedTuple):
+    master: Any  # Under master rounding, a float32 copy of each 16-bit leaf, and None for others.
+    steps: jax.Array | None  # Under stochastic rounding, how many have been taken.
+    inner_state: optax.OptState
+
+
+def keep_precision(
+    inner: optax.GradientTransformation,
+    *,
+    rounding: Rounding = "master",
+    key: jax.Array | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` in float32, and rounds its step so that 16-bit parameters lose none of it.
+
+    The updates are float32, and take each parameter to its new value under `optax.apply_updates`.
+    So `inner` must make the whole step, learning rate included. `update` needs `params`.
+
+    Args:
+      inner: any optax transformation. It sees None for integer leaves and those of a `QArray`.
+      rounding: `"master"` keeps a float32 copy of each 16-bit leaf, and rounds that to nearest.
+        `"stochastic"` keeps none, and rounds up or down at random, without bias.
+      key: for stochastic rounding; by default a fixed one.
+    """
+    wrapped = checked_inner(inner)
+    check_choice("rounding", rounding, "master", "stochastic")
+    if key is not None and not isinstance(key, jax.Array):
+        raise TypeError(f"key={key!r} is not allowed; use None or one from `jax.random.key`.")
+
+    def init(params: Any) -> PrecisionState:
+        params = leaves.trained(params)
+        inner_state = wrapped.init(leaves.widen(params))
+        if rounding == "stochastic":
+            return PrecisionState(None, jnp.zeros((), jnp.int32), inner_state)
+        return PrecisionState(_masters(params, leaves.widen(params)), None, inner_state)
+
+    def update(
+        updates: Any, state: Any, params: Any = None, **extra: Any
+    ) -> tuple[Any, PrecisionState]:
+        if params is None:
+            raise ValueError(
+                "params is missing, and rounding needs it. Call `update(grads, state, params)`."
+            )
+        like = params
+        gradients, params = leaves.trained_pair(updates, params)
+        wide = leaves.widen(params)
+        if rounding == "master":
+            wide = jax.tree.map_with_path(_resumed, params, state.master)
+        updates, inner_state = wrapped.update(
+            leaves.widen(gradients), state.inner_state, wide, **extra
+        )
+        moved = optax.apply_updates(wide, updates)
+
+        if rounding == "master":
+            state = PrecisionState(_masters(params, moved), None, inner_state)
+            updates = jax.tree.map(_rounded_update, params, updates, moved)
+        else:
+            drawn = seeds(jax.random.key(0) if key is None else key, state.steps, params)
+            state = PrecisionState(None, state.steps + 1, inner_state)
+            updates = jax.tree.map(_rounded_update, params, updates, moved, drawn)
+        return leaves.with_untrained(updates, like), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _masters(params: Any, wide: Any) -> Any:
+    return jax.tree.map(lambda p, value: value if leaves.is_narrow(p) else None, params, wide)
+
+
+def _resumed(path: Any, param: jax.Array, master: jax.Array | None) -> jax.Array:
+    """The master copy, except where something else has changed the parameter since."""
+    if leaves.is_narrow(param) != (master is not None):
+        raise ValueError(
+            f"params has {path_name(path)!r} as {jnp.result_type(param)}, which is not the width "
+            "that `init` saw. Apply updates with `optax.apply_updates`, which keeps each dtype, "
+            "and call `init` again after a cast."
+        )
+    wide = leaves.widen(param)
+    if master is None:
+        return wide
+    return jnp.where(round_to_nearest(master, param.dtype) == wide, master, wide)
+
+
+def _rounded_update(
+    param: jax.Array, update: jax.Array, moved: jax.Array, seed: jax.Array | None = None
+) -> jax.Array:
+    if not leaves.is_narrow(param):
+        return update
+    if seed is None:
+        target = round_to_nearest(moved, param.dtype)
+    else:
+        target = round_stochastically(moved, param.dtype, seed)
+    wide = leaves.widen(param)
+    return jnp.where(target == wide, -0.0, target - wide)  # An infinite parameter stays one.

@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxquant as jq
+from jaxquant.optim import adam, scale_by_adam
+from tests import reference
+from tests.optim.training import adamw_in_float64, run
+from tests.reference import f64, relative_error
+
+
+@pytest.mark.parametrize("options", [{}, {"nesterov": True, "eps_root": 1e-3, "b1": 0.5}])
+def test_float16_gradients_get_optaxs_float32_step(options, normal):
+    grads = (1e-4 * normal(20, 30)).astype(np.float16)  # Their squares vanish in float16.
+    want, _ = run(optax.scale_by_adam(**options), jnp.zeros(30), grads.astype(np.float32))
+    tx = scale_by_adam(**options)
+    got, _ = run(tx, jnp.zeros(30), grads, tx.init(grads[0]))
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-7)
+
+
+SHAPES = [(4096,), (33, 256), (100, 75), (3, 3, 16, 64), (5000, 1)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_8_bit_moments_are_qarrays_of_roots(shape, normal):
+    g, tx = normal(*shape), scale_by_adam(moments="int8")
+    update, state = jax.jit(tx.update)(g, tx.init(g))
+    np.testing.assert_allclose(update, g / (abs(g) + 1e-8), rtol=1e-4)  # From unrounded moments.
+    first, second = map(reference.decode, state.mu + state.nu)
+    assert relative_error(first * abs(first), 0.1 * g) < 0.015
+    assert relative_error(second**4, 0.001 * g**2) < 0.015
+    assert state.mu[0].nbytes + state.nu[0].nbytes < 2.08 * g.size
+
+
+def test_small_leaves_keep_float32_moments():
+    state = scale_by_adam(moments="int8").init([jnp.ones(4095), jnp.ones(4096)])
+    assert [isinstance(moment, jq.QArray) for moment in state.nu] == [False, True]
+
+
+@pytest.mark.parametrize("magnitude", [1e-12, 1, 1e12])
+def test_8_bit_moments_follow_float64(magnitude, normal):
+    # Sizes differ a hundredfold within a block, and trade places halfway, which `v` must follow.
+    sizes = np.resize(np.geomspace(0.01, 1, 64), 4096)
+    sizes = np.repeat([sizes, sizes[::-1]], 750, axis=0) * magnitude
+    grads = np.float32((normal(1500, 4096) + 0.3) * sizes)
+    got, _ = run(adam(1e-3, eps=0, moments="int8"), jnp.zeros(4096), grads)
+    want = adamw_in_float64(np.zeros(4096), grads, 1e-3, eps=0, decay=0)
+    assert relative_error(got, want) < 0.1
+    assert f64(got).mean() == pytest.approx(want.mean(), rel=0.02)
+
+
+def test_zero_and_tiny_gradients_beside_large_ones():
+    tx = scale_by_adam(moments="int8")
+    sizes = np.resize(np.float32([1, 0, 1e-3, 1e-4, 3e-5, 1e-5, 1e-6, 1e-12]), 4096)
+    grads = np.tile(sizes, (500, 1))
+    grads[100:, 8::16] = 0  # These stop, and their momentum must die away.
+    updates = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(sizes), grads)[1]
+    np.testing.assert_array_equal(updates[:, 1::8], 0)
+    np.testing.assert_array_equal(updates[400:, 8::16], 0)
+    np.testing.assert_allclose(updates[:, ::16].mean(1), 1, atol=0.05)
+    assert abs(updates).max() < 3
