@@ -119,6 +119,7 @@ def test_the_result_varies_under_shard_map():
     ("dtype", "setting", "is_full"),
     [("float32", None, False), ("float16", "highest", True), ("bfloat16", "highest", False)],
 )
+@pytest.mark.usefixtures("interpreted")  # Otherwise the kernel is not traced until lowering.
 def test_float32_follows_the_default_matmul_precision(dtype, setting, is_full):
     x, q = jax.ShapeDtypeStruct((5, 256), dtype), abstract((256, 128), "int8")
     with jax.default_matmul_precision(setting):
