@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,14 +35,13 @@ def variant_jobs(size: list[str]) -> list[Job]:
 
 def suite_jobs(size: list[str]) -> list[Job]:
     pytest = module("pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider")
-    tests = []
+    tests, jobs = [], []
     for selection in ([*KERNEL_SUITE, "-k", "pallas_gpu"], ["tests/optim"]):
         command, environment = [*pytest, "--collect-only", *selection], os.environ | _ENVIRONMENT
         listing = subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE)
-        if listing.returncode:
-            return [Job("collecting the tests", command)]  # It fails again, on the record.
-        tests += [line for line in listing.stdout.splitlines() if "::" in line]
-    jobs = []
+        if listing.returncode:  # It fails again on the record, and what it did find still runs.
+            jobs.append(Job(f"collecting {selection[0]}", command, alone=True))
+        tests += [line for line in listing.stdout.splitlines() if re.match(r"\S+\.py::", line)]
     for function, cases in itertools.groupby(tests, lambda test: test.split("[")[0]):
         while batch := list(itertools.islice(cases, _TESTS_PER_JOB)):
             jobs.append(Job(f"{len(jobs)}: {function.split('/')[-1]}", [*pytest, *batch]))
