@@ -125,9 +125,14 @@ def depth_of(q: QArray) -> int:
     return padded_depth_of(q) - q.layout.padding
 
 
+def partial_group(q: QArray) -> int:
+    """The length of a group, or 0, which any length divides, if a channel has only one scale."""
+    return group_length(q.format, depth_of(q)) if q.scales.shape[-1] > 1 else 0
+
+
 def groups_fill_chunks(q: QArray) -> bool:
     """Whether all the weights of each chunk share a scale, as the fast kernels need."""
-    return q.scales.shape[-1] == 1 or group_length(q.format, depth_of(q)) % CHUNK == 0
+    return partial_group(q) % CHUNK == 0
 
 
 def stack_ndim(q: QArray) -> int:

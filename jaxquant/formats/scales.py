@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
+from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
 
@@ -111,3 +112,9 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     unit = jnp.take(q.block_scales.astype(jnp.float32), blocks, axis=-1, mode="clip")
     steps = jnp.take(dynamic_tree(), q.scales.astype(jnp.int32), mode="clip")
     return steps * unit + q.centre.reshape(*stack, *[1] * len(matrix))
+
+
+def middle_weights(fmt: Format, scales: jax.Array, offsets: jax.Array) -> jax.Array:
+    """The weight that the middle level of each group stands for, in a format with offsets."""
+    middle = element_of(fmt).middle
+    return middle * scales + offsets if fmt.offset == "float" else (middle - offsets) * scales

@@ -11,7 +11,13 @@ from jax import lax
 from jaxquant.formats.dequantize import decode, look_up
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack_planes
-from jaxquant.formats.qarray import QArray, depth_of, groups_fill_chunks, padded_depth_of
+from jaxquant.formats.qarray import (
+    QArray,
+    depth_of,
+    groups_fill_chunks,
+    padded_depth_of,
+    partial_group,
+)
 from jaxquant.formats.scales import decode_scales
 from jaxquant.kernels.activations import int8_table, round_to_int8
 from jaxquant.kernels.device import Device
@@ -108,7 +114,7 @@ def _gemv(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     """Sums each word's products in the same loop that unpacks it. Returns `[channels, rows]`."""
     element = element_of(q.format)
     depth = padded_depth_of(q)
-    group = group_length(q.format, depth) if q.scales.shape[-1] > 1 else depth
+    group = partial_group(q) or depth
     run = math.gcd(group, depth)  # The inner loop, which is faster the longer it is.
     planes = unpack_planes(q.codes, element.bits)
     x = x.reshape(len(x), -1, len(planes), CHUNK // len(planes)).transpose(2, 0, 1, 3)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.qarray import QArray
-from jaxquant.kernels.interface import Product, sum_dtype
+from jaxquant.kernels.interface import Epilogue, Product, sum_dtype
 from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.batching import batchable
 from jaxquant.ops.call import array_dtype, result_dtype
@@ -93,9 +93,7 @@ def _checked_addend(c: Any, shape: tuple[int, int], wide: np.dtype) -> jax.Array
 @functools.partial(jax.jit, static_argnames=("options", "dtype"))
 def _brgemm(a: jax.Array, b: jax.Array, c: Any, options: Options, dtype: np.dtype) -> jax.Array:
     sums = _sums(options, dtype, *vary((a, b), varying_axes((a, b))))
-    if c is not None:
-        sums += jax.lax.broadcast_to_rank(c.astype(sums.dtype), 2)
-    return sums.astype(dtype)
+    return Epilogue(dtype)(sums, c)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -58,9 +58,10 @@ def keep_precision(
             )
         like = params
         gradients, params = leaves.trained_pair(updates, params)
-        wide = leaves.widen(params)
         if rounding == "master":
             wide = jax.tree.map_with_path(_resumed, params, state.master)
+        else:
+            wide = leaves.widen(params)
         updates, inner_state = wrapped.update(
             leaves.widen(gradients), state.inner_state, wide, **extra
         )

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import weights_per_word
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.scales import middle_weights
 from jaxquant.kernels.activations import int8_table
 from jaxquant.kernels.pallas_gpu import unpack
 from jaxquant.kernels.pallas_gpu.layouts import along, source_layout
@@ -50,15 +51,9 @@ class Decoder:
         values = self._as_floats(codes, column(offsets) if fmt.offset == "int" else None)
         if plan.scaling is Scaling.WEIGHTS:
             values *= along(column(scales), 0, values)
-        if fmt.offset == "float":
-            values += along(column(self._middle(scales, offsets)), 0, values)
+        if fmt.offset == "float":  # Counting from the middle level keeps both terms small.
+            values += along(column(middle_weights(fmt, scales, offsets)), 0, values)
         return values
-
-    def _middle(self, scales: jax.Array, offsets: jax.Array) -> jax.Array:
-        """The weight that the middle level stands for. Counting from it keeps the terms small."""
-        middle = element_of(self.q.format).middle
-        is_float = self.q.format.offset == "float"
-        return middle * scales + offsets if is_float else (middle - offsets) * scales
 
     def _as_floats(self, codes: jax.Array, zero_points: jax.Array | None) -> jax.Array:
         """The table's values, or the levels less their zero point or middle, which is exact."""
@@ -107,4 +102,5 @@ class Decoder:
         if not fmt.offset:
             return result
         # A level less its zero point may not fit int8, so offsets are a term of their own.
-        return result + along(column(self._middle(*groups)), 0, sums) * along(x_sums, 1, sums)
+        shifts = column(middle_weights(fmt, *groups))
+        return result + along(shifts, 0, sums) * along(x_sums, 1, sums)

@@ -13,8 +13,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.format import element_of, group_length
-from jaxquant.formats.qarray import QArray, depth_of
+from jaxquant.formats.format import element_of
+from jaxquant.formats.qarray import QArray, partial_group
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Product
 from jaxquant.kernels.pallas_gpu import inline, stand_ins
@@ -117,7 +117,7 @@ def make_plan(
     """`tile` replaces the table's."""
     *batch, rows, inner_size = x.shape
     dtype = _operand_dtype(x.dtype, product)
-    group = _group(w)
+    group = partial_group(w) if isinstance(w, QArray) else 0
     # Mosaic's `wgmma` takes no fewer than 64 int8 values at once.
     has_wgmma = device.generation == 90 and not (dtype == jnp.int8 and group % 64)
     instruction: Literal["wgmma", "mma"] = "wgmma" if has_wgmma else "mma"
@@ -169,19 +169,12 @@ def _operand_dtype(x_dtype: np.dtype, product: Product) -> np.dtype:
     return np.dtype(np.float16) if x_dtype == jnp.float32 else np.dtype(x_dtype)
 
 
-def _group(w: Matrices) -> int:
-    """0, which any length divides, if no channel has more than one scale."""
-    if not isinstance(w, QArray) or w.scales.shape[-1] == 1:
-        return 0
-    return group_length(w.format, depth_of(w))
-
-
 def _scaling(w: Matrices, product: Product, rows: int) -> Scaling:
     if not isinstance(w, QArray):
         return Scaling.NOTHING
     if product.transposed or (w.format.offset == "float" and not product.compute):
         return Scaling.WEIGHTS
-    if not _group(w):
+    if not partial_group(w):
         return Scaling.RESULT
     return Scaling.SUMS if product.compute or rows <= _FEW_ROWS else Scaling.WEIGHTS
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.elements import Element
-from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import weights_per_word
-from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of
+from jaxquant.formats.qarray import QArray, padded_depth_of, partial_group
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.pallas_tpu.layout import LANES, SUBLANES, has_channels_in_lanes, round_up
@@ -55,7 +55,7 @@ def plan_for(x: Any, q: QArray, product: Product, device: Device) -> Plan:
     element, rows = element_of(q.format), x.shape[-2]
     dtype, precision = _arithmetic(x.dtype, product, device)
     is_few = rows <= _FEW_ROWS
-    group = group_length(q.format, depth_of(q)) if q.scales.shape[-1] > 1 else None
+    group = partial_group(q)
 
     # The compiler unrolls a block, so these bound its time as well as the VMEM in use.
     if precision == lax.Precision.HIGHEST or (dtype == jnp.int8 and group and not is_few):
@@ -68,7 +68,7 @@ def plan_for(x: Any, q: QArray, product: Product, device: Device) -> Plan:
     depth = _block(padded_depth_of(q), most_depth, LANES * weights_per_word(element.bits))
     run = math.gcd(group or depth, depth)
     # Scaling sums costs a multiplication for each row and run, not for each weight.
-    has_few_sums = group is None or 8 * round_up(rows, SUBLANES) <= run
+    has_few_sums = not group or 8 * round_up(rows, SUBLANES) <= run
     is_plain = q.offsets is None and not product.transposed
     register_rows = SUBLANES if rows <= SUBLANES else SUBLANES * 4 // dtype.itemsize
     return Plan(

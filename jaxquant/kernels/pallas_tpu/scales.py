@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.scales import dynamic_tree
+from jaxquant.formats.scales import dynamic_tree, middle_weights
 
 _TREE_ZERO = 127
 _TREE_DECADES = 7
@@ -22,10 +21,7 @@ def scales_and_shifts(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     scales = jnp.broadcast_to(_plain_scales(q), (*q.codes.shape[:-1], q.scales.shape[-1]))
     if q.offsets is None:
         return scales, None
-    offsets, middle = q.offsets.astype(jnp.float32), element_of(q.format).middle
-    if q.format.offset == "int":
-        return scales, (middle - offsets) * scales
-    return scales, middle * scales + offsets
+    return scales, middle_weights(q.format, scales, q.offsets.astype(jnp.float32))
 
 
 def _plain_scales(q: QArray) -> jax.Array:
