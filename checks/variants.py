@@ -94,6 +94,7 @@ def _int4(group: Any, **options: Any) -> Format:
 
 _INT4_ZERO = _int4(32, offset="int")
 _INT8_ZERO = Format("int8", group_size=64, offset="int")
+_TABLE = Format(reference.ODD_TABLE, scale_dtype="float8_e4m3fn")
 _RAGGED: dict[str, Any] = {"depth": 1100, "channels": 331}
 
 VARIANTS = {
@@ -110,6 +111,8 @@ VARIANTS = {
         Variant("nf4-1", NF4, 1, budget=5.5),
         Variant("nf4-f16-16", NF4, 16, "float16", budget=5.5),
         Variant("nf4-2048", NF4, 2048),
+        Variant("mxfp4-16", Format("mxfp4"), 16),
+        Variant("table-fp8-scales-f16-70", _TABLE, 70, "float16"),
         Variant("int8-1", INT8, 1),
         Variant("int8-g64-zero-f16-2048", _INT8_ZERO, 2048, "float16"),
         Variant("int8-int8-1", INT8, 1, compute="int8"),

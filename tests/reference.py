@@ -3,6 +3,7 @@
 import math
 
 import jax
+import ml_dtypes
 import numpy as np
 
 from jaxquant import Format
@@ -15,6 +16,18 @@ NF4 = np.array([
     0.7229568362236023, 1,
 ])
 # fmt: on
+E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)
+BNB_FP4 = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
+TABLES = {"nf4": NF4, "fp4_e2m1": E2M1, "mxfp4": E2M1, "nvfp4": E2M1, "fp4_bnb": BNB_FP4}
+FLOAT8 = {
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "mxfp8": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+}
+# Lopsided, out of order, with no zero, and beyond float16.
+ODD_TABLE = tuple(
+    1e3 * v for v in (9, -97, -71, -53, -38, -25, -14, -4, 3, 17, 26, 36, 47, 59, 72, 86)
+)
 TREE = np.array(
     sorted(
         [0, 1]
@@ -43,6 +56,26 @@ FORMATS = [
     Format("int8", group_size="tensor", offset="int"),
 ]
 
+# These run on NF4's kernels.
+TABLE_FORMATS = [
+    Format("mxfp4"),
+    Format("fp4_bnb", group_size=32, scale_dtype="float8_e4m3fn"),
+    Format(ODD_TABLE),
+]
+# Every other element, and each way to store a scale.
+JNP_FORMATS = [
+    Format("int2", group_size=32, offset="int"),
+    Format("int3", scale_dtype="float8_e4m3fn"),
+    Format("int5", group_size=32, offset="float", scale_dtype="float16"),
+    Format("int6", group_size=16, double_quant=True),
+    Format("int7", group_size="tensor", scale_dtype="float8_e8m0fnu"),
+    Format("fp4_e2m1", group_size=48, double_quant=8),
+    Format("fp8_e4m3"),
+    Format("fp8_e5m2", group_size=64, scale_dtype="bfloat16"),
+    Format("mxfp8"),
+    Format("nvfp4"),
+]
+
 ACTIVATIONS = {
     None: lambda x: x,
     jax.nn.gelu: lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
@@ -63,6 +96,11 @@ def group_of(q, depth):
 
 
 def scales_of(q):
+    if q.format.scale_dtype.itemsize == 1:
+        scales = f64(np.asarray(q.scales).view(q.format.scale_dtype))
+        if q.block_scales is None:
+            return np.where(np.asarray(q.scales) == 0, 0, scales)
+        return (scales.T * f64(q.block_scales)[..., 0].T).T
     if not q.format.double_quant:
         return f64(q.scales)
     stack = q.centre.shape[:-1]
@@ -88,20 +126,39 @@ def scale_per_weight(q):
     return _to_shape(np.broadcast_to(scales, (*q.codes.shape[:-1], depth)), q)
 
 
-def decode(q, table=NF4):
-    fmt, codes, depth = q.format, np.asarray(q.codes).astype(int), _grouped(q)[1]
-    k, group = np.arange(depth), group_of(q, depth)
-    if fmt.element == "int8":
-        levels, middle = codes[..., k] + 128, 128
-    else:
-        levels, middle = codes[..., k // 32 * 8 + k % 8] >> 4 * (k % 32 // 8) & 15, 8
+def table_of(fmt):
+    return np.array(fmt.element) if isinstance(fmt.element, tuple) else TABLES.get(fmt.element)
+
+
+def bits_of(fmt):
+    return 4 if table_of(fmt) is not None else 8 if fmt.element in FLOAT8 else int(fmt.element[3:])
+
+
+def values_of(fmt):
+    """What each level stands for, with no scale or offset."""
+    if fmt.element in FLOAT8:
+        return f64(np.arange(256, dtype=np.uint8).view(FLOAT8[fmt.element]))
+    table, count = table_of(fmt), 2 ** bits_of(fmt)
+    return np.arange(count) - count / 2 if table is None else table
+
+
+def levels_of(q):
+    codes, bits, k = np.asarray(q.codes).astype(int), bits_of(q.format), np.arange(_grouped(q)[1])
+    if bits == 8:
+        return codes[..., k] + 128 * (q.format.element == "int8")
+    if bits == 4:
+        return codes[..., k // 32 * 8 + k % 8] >> 4 * (k % 32 // 8) & 15
+    return sum((codes[..., k // 32 * bits + b] >> k % 32 & 1) << b for b in range(bits))
+
+
+def decode(q, table=None):
+    fmt, levels, group = q.format, levels_of(q), group_of(q, _grouped(q)[1])
     scales = scales_of(q)[..., group]
-    if fmt.element == "nf4":
-        return _to_shape(table[levels] * scales, q)
+    if not fmt.offset:
+        return _to_shape((values_of(fmt) if table is None else table)[levels] * scales, q)
     if fmt.offset == "float":
         return _to_shape(levels * scales + f64(q.offsets)[..., group], q)
-    zero = f64(q.offsets)[..., group] if fmt.offset else middle
-    return _to_shape((levels - zero) * scales, q)
+    return _to_shape((levels - f64(q.offsets)[..., group]) * scales, q)
 
 
 def int8_product(x, q):
@@ -113,7 +170,11 @@ def int8_product(x, q):
         scale = np.abs(part).max(1, keepdims=True) * np.float32(1 / 127)
         inverse = np.float32(1 + 2**-18) / np.where(scale, scale, 1)
         rounded[:, groups == group] = np.round(part * inverse) * f64(scale)
-    return rounded @ decode(q, table=np.round(NF4 * 127) / 127)
+    table = table_of(q.format)
+    # E2M1 and ODD_TABLE are whole multiples of one step already.
+    if q.format.element in ("nf4", "fp4_bnb"):
+        table = np.round(table * 127) / 127
+    return rounded @ decode(q, table)
 
 
 def tolerance(backend, dtype, compute=None):

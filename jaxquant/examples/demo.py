@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     models = {
         "float32": measure.Model(config, params),
-        fmt.element: measure.Model(
+        options.format: measure.Model(
             config, qparams, functools.partial(jq.quantized, compute=compute)
         ),
     }
@@ -81,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("\nMeasuring speed and accuracy...\n", flush=True)
     speeds = [options.tokens / s for s in measure.median_seconds(decoders, _TIMING_ROUNDS)]
     sizes = [sum(a.nbytes for a in jax.tree.leaves(m.params)) / 1e6 for m in models.values()]
-    accuracy = measure.compare(models["float32"], models[fmt.element], windows)
-    _print_table(fmt.element, sizes, speeds, accuracy)
+    accuracy = measure.compare(models["float32"], models[options.format], windows)
+    _print_table(options.format, sizes, speeds, accuracy)
     print(f"\nAccuracy is over {windows.size} tokens of {options.text or 'a built-in paragraph'}.")
 
 
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)"
     )
-    add("--format", default="int4", help="int4, nf4 or int8 (%(default)s)")
+    add("--format", default="int4", help="an element, such as nf4, int8 or mxfp4 (%(default)s)")
     add(
         "--group-size",
         type=lambda text: int(text) if text.isdecimal() else text,

@@ -1,7 +1,6 @@
 """From a `QArray` back to floats."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.levels import to_weights
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
 from jaxquant.formats.qarray import (
     QArray,
@@ -53,22 +53,11 @@ def _to_floats(q: QArray) -> jax.Array:
     return rows.reshape([q.shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
 
-def decode(q: QArray, table: Sequence[float] | None = None) -> jax.Array:
-    """The float32 weights, as `[*stack, *channels, chunks, CHUNK]`, padding included.
-
-    `table` replaces the element's own.
-    """
-    element = element_of(q.format)
-    levels = unpack(q.codes, element.bits)
-    scales = spread(decode_scales(q), q)
-    if element.table:
-        return look_up(table or element.table, levels) * scales
-    if q.offsets is None:
-        return (levels - element.middle).astype(jnp.float32) * scales
-    offsets = spread(q.offsets.astype(jnp.float32), q)
-    if q.format.offset == "int":
-        return (levels.astype(jnp.float32) - offsets) * scales
-    return levels.astype(jnp.float32) * scales + offsets
+def decode(q: QArray) -> jax.Array:
+    """The float32 weights, as `[*stack, *channels, chunks, CHUNK]`, padding included."""
+    offsets = None if q.offsets is None else spread(q.offsets.astype(jnp.float32), q)
+    levels = unpack(q.codes, element_of(q.format))
+    return to_weights(levels, spread(decode_scales(q), q), offsets, q.format)
 
 
 def spread(per_group: jax.Array, q: QArray) -> jax.Array:
@@ -80,14 +69,3 @@ def spread(per_group: jax.Array, q: QArray) -> jax.Array:
         return resize(jnp.repeat(per_group, length // CHUNK, axis=-1), chunks)[..., None]
     per_weight = resize(jnp.repeat(per_group, length, axis=-1), chunks * CHUNK)
     return per_weight.reshape(*per_group.shape[:-1], chunks, CHUNK)
-
-
-def look_up(table: Sequence[float], levels: jax.Array) -> jax.Array:
-    """`table[levels]` as a tree of selects, which vectorizes where a gather does not."""
-    values: list[Any] = [np.float32(value) for value in table]
-    bit = 1
-    while len(values) > 1:
-        is_set = (levels & bit) != 0
-        values = [jnp.where(is_set, b, a) for a, b in zip(values[::2], values[1::2], strict=True)]
-        bit *= 2
-    return values[0]

@@ -1,14 +1,35 @@
 """The table of element types: what the code of one weight stands for."""
 
 import dataclasses
+import functools
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+E4M3, E5M2 = jnp.dtype("float8_e4m3fn"), jnp.dtype("float8_e5m2")
+E8M0 = jnp.dtype("float8_e8m0fnu")
+
+Table = tuple[float, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """A code is a level in `[0, 2**bits)`. It indexes `table`, or else counts steps from a zero."""
+    """A code is a level in `[0, 2**bits)`.
+
+    It indexes `table`, or is the bits of a `float8`, or else counts steps from a zero.
+    """
 
     bits: int
-    table: tuple[float, ...] | None = None
+    table: Table | None = None
+    float8: np.dtype | None = None
+    # The defaults of `Format`.
+    group_size: int | Literal["channel"] = 64
+    scale_dtype: np.dtype = jnp.dtype("float32")
+
+    @property
+    def is_integer(self) -> bool:
+        return self.table is None and self.float8 is None
 
     @property
     def top(self) -> int:
@@ -19,6 +40,32 @@ class Element:
     def middle(self) -> int:
         """The level that stands for zero in a symmetric integer format."""
         return 2 ** (self.bits - 1)
+
+    @functools.cached_property
+    def values(self) -> Table:
+        """The distinct finite values of the levels, with no scale or offset, in rising order."""
+        if self.float8 is not None:
+            values = np.arange(256, dtype=np.uint8).view(self.float8).astype(np.float32)
+        else:
+            values = np.array(self.table or range(-self.middle, self.middle), np.float32)
+        return tuple(np.unique(values[np.isfinite(values)]).tolist())
+
+    @property
+    def largest(self) -> float:
+        """The largest magnitude among `values`."""
+        return max(-self.values[0], self.values[-1])
+
+    @functools.cached_property
+    def int8_unit(self) -> float:
+        """What int8 compute rounds a table to: the finest exact step, or 1/127 of the largest."""
+        counts = np.arange(127, 0, -1)
+        steps = np.outer(counts, self.values) / self.largest
+        is_exact = (np.abs(steps - np.round(steps)) < 1e-4).all(axis=1)
+        return self.largest / int(counts[is_exact.argmax()])
+
+    @property
+    def int8_table(self) -> list[int]:
+        return [round(value / self.int8_unit) for value in self.table or ()]
 
 
 # Quantiles of the normal distribution (Dettmers et al., QLoRA), as bitsandbytes has them.
@@ -41,8 +88,28 @@ _NF4 = (
     1.0,
 )
 
+
+def _with_sign_bit(*magnitudes: float) -> Table:
+    return (*magnitudes, *(-m for m in magnitudes))
+
+
+_E2M1 = _with_sign_bit(0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_BNB_FP4 = _with_sign_bit(*(float(np.float32(v / 12)) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
+
 ELEMENTS = {
-    "int4": Element(bits=4),
-    "int8": Element(bits=8),
-    "nf4": Element(bits=4, table=_NF4),
+    **{f"int{bits}": Element(bits) for bits in range(2, 8)},
+    "int8": Element(8, group_size="channel"),
+    "nf4": Element(4, table=_NF4),
+    "fp4_e2m1": Element(4, table=_E2M1),
+    "fp4_bnb": Element(4, table=_BNB_FP4),
+    "fp8_e4m3": Element(8, float8=E4M3, group_size="channel"),
+    "fp8_e5m2": Element(8, float8=E5M2, group_size="channel"),
+    "mxfp4": Element(4, table=_E2M1, group_size=32, scale_dtype=E8M0),
+    "mxfp8": Element(8, float8=E4M3, group_size=32, scale_dtype=E8M0),
+    "nvfp4": Element(4, table=_E2M1, group_size=16, scale_dtype=E4M3),
 }
+
+
+@functools.cache
+def find_element(element: str | Table) -> Element:
+    return ELEMENTS[element] if isinstance(element, str) else Element(4, table=element)

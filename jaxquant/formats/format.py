@@ -2,15 +2,18 @@
 
 import dataclasses
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant.formats.elements import ELEMENTS, Element
+from jaxquant.formats.elements import E4M3, E8M0, ELEMENTS, Element, Table, find_element
 
 FLOAT_DTYPES = (jnp.dtype("float32"), jnp.dtype("bfloat16"), jnp.dtype("float16"))
+
+_TABLE_RANGE = (1e-6, 1e6)  # So that a weight divided by it still has a float32 scale.
 
 GroupSize = int | Literal["channel", "tensor"]
 
@@ -20,18 +23,21 @@ class Format:
     """How weights are stored. Frozen and hashable, so it can be a static argument.
 
     Args:
-      element: `"int4"`, `"int8"` or `"nf4"`.
+      element: `"int2"` to `"int8"`, `"nf4"`, `"fp4_e2m1"`, `"fp4_bnb"`, `"fp8_e4m3"`,
+        `"fp8_e5m2"`, `"mxfp4"`, `"mxfp8"`, `"nvfp4"`, or a tuple of 16 values.
       group_size: how many consecutive weights share a scale: a number, `"channel"` (the whole
-        quantized axis) or `"tensor"` (the whole matrix). By default `"channel"` at 8 bits, else 64.
+        quantized axis) or `"tensor"` (the whole matrix). By default the standard's for MX and
+        NVFP4, `"channel"` at 8 bits, and else 64.
       offset: `None` for a symmetric range, `"int"` for a zero point per group, or `"float"` for
         a float added per group, as in GGUF. Integer elements only.
-      scale_dtype: float32, bfloat16 or float16. It also holds float offsets, and the block scales
-        of double quantization.
+      scale_dtype: float32, bfloat16 or float16, which also hold float offsets and the block scales
+        of double quantization; `float8_e8m0fnu`, a power of two; or `float8_e4m3fn`, under one
+        float32 scale for the matrix. By default the standard's for MX and NVFP4, and else float32.
       double_quant: store each scale in one byte. `True` uses blocks of `group_size` scales (256
         for `"channel"`), and a number sets that block size.
     """
 
-    element: str
+    element: str | Table
     group_size: GroupSize
     offset: Literal["int", "float"] | None
     scale_dtype: np.dtype
@@ -39,27 +45,33 @@ class Format:
 
     def __init__(
         self,
-        element: str,
+        element: str | Sequence[float] | ArrayLike,
         *,
         group_size: GroupSize | None = None,
         offset: Literal["int", "float"] | None = None,
-        scale_dtype: DTypeLike = jnp.float32,
+        scale_dtype: DTypeLike | None = None,
         double_quant: bool | int = False,
     ) -> None:
-        if not isinstance(element, str) or element not in ELEMENTS:
-            raise ValueError(f"element={element!r} is not a format; use one of {list(ELEMENTS)}.")
-        group_size = _checked_group_size(group_size, ELEMENTS[element])
+        element = _checked_element(element)
+        entry = find_element(element)
+        group_size = _checked_group_size(group_size, entry)
+        dtype = _checked_scale_dtype(scale_dtype, entry)
         if offset not in (None, "int", "float"):
             raise ValueError(f"offset={offset!r} is not allowed; use None, 'int' or 'float'.")
-        if offset and ELEMENTS[element].table:
+        if offset and not entry.is_integer:
             raise ValueError(
                 f"offset={offset!r} needs an integer element; use offset=None with {element!r}."
+            )
+        if dtype not in FLOAT_DTYPES and (double_quant or offset == "float"):
+            option = f"double_quant={double_quant!r}" if double_quant else "offset='float'"
+            raise ValueError(
+                f"{option} needs a scale_dtype of float32, bfloat16 or float16, not {dtype}."
             )
         vars(self).update(
             element=element,
             group_size=group_size,
             offset=offset,
-            scale_dtype=float_dtype("scale_dtype", scale_dtype),
+            scale_dtype=dtype,
             double_quant=_checked_block_size(double_quant, group_size),
         )
 
@@ -67,7 +79,7 @@ class Format:
         options = [repr(self.element), f"group_size={self.group_size!r}"]
         if self.offset:
             options.append(f"offset={self.offset!r}")
-        if self.scale_dtype != jnp.float32:
+        if self.scale_dtype != element_of(self).scale_dtype:
             options.append(f"scale_dtype={self.scale_dtype.name!r}")
         if self.double_quant:
             options.append(f"double_quant={self.double_quant}")
@@ -85,7 +97,12 @@ def as_format(value: Format | str) -> Format:
 
 
 def element_of(fmt: Format) -> Element:
-    return ELEMENTS[fmt.element]
+    return find_element(fmt.element)
+
+
+def has_byte_scales(fmt: Format) -> bool:
+    """Whether each scale is stored as a uint8: double-quantized, or the bits of an 8-bit float."""
+    return bool(fmt.double_quant) or fmt.scale_dtype not in FLOAT_DTYPES
 
 
 def group_length(fmt: Format, depth: int) -> int:
@@ -95,13 +112,17 @@ def group_length(fmt: Format, depth: int) -> int:
 
 def float_dtype(name: str, value: Any) -> np.dtype:
     """Returns `value` as one of `FLOAT_DTYPES`, or raises an error about the argument `name`."""
+    return _dtype_among(FLOAT_DTYPES, name, value)
+
+
+def _dtype_among(allowed: tuple[np.dtype, ...], name: str, value: Any) -> np.dtype:
     try:
         dtype = None if value is None else jnp.dtype(value)
     except TypeError:
         dtype = None
-    if dtype is None or dtype not in FLOAT_DTYPES:
-        shown = value if dtype is None else dtype
-        raise TypeError(f"{name}={shown} is not allowed; use float32, bfloat16 or float16.")
+    if dtype is None or dtype not in allowed:
+        shown, names = value if dtype is None else dtype, ", ".join(map(str, allowed[:-1]))
+        raise TypeError(f"{name}={shown} is not allowed; use {names} or {allowed[-1]}.")
     return dtype
 
 
@@ -109,9 +130,33 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def _checked_element(value: Any) -> str | Table:
+    if isinstance(value, str) and value in ELEMENTS:
+        return value
+    table = np.asarray(value, object)
+    if table.shape != (16,) or not all(isinstance(v, numbers.Real) for v in table):
+        raise ValueError(
+            f"element={value!r} is not a format; use one of {list(ELEMENTS)}, or 16 numbers."
+        )
+    largest = np.abs(table.astype(float)).max()
+    if not _TABLE_RANGE[0] <= largest <= _TABLE_RANGE[1] or len(set(table)) < 2:
+        raise ValueError(
+            f"element={value!r} is not a usable table: its values must be finite and not all "
+            f"equal, and the largest magnitude must be between {_TABLE_RANGE[0]:g} and "
+            f"{_TABLE_RANGE[1]:g}."
+        )
+    return tuple(table.astype(np.float32).tolist())
+
+
+def _checked_scale_dtype(value: Any, element: Element) -> np.dtype:
+    if value is None:
+        return element.scale_dtype
+    return _dtype_among((*FLOAT_DTYPES, E8M0, E4M3), "scale_dtype", value)
+
+
 def _checked_group_size(value: Any, element: Element) -> GroupSize:
     if value is None:
-        return "channel" if element.bits == 8 else 64
+        return element.group_size
     if is_integer(value) and value > 0:
         return int(value)
     if value in ("channel", "tensor"):

@@ -1,27 +1,47 @@
 """The packed layout of codes, which every back end reads as it is. See docs/formats.md.
 
-Each channel is one row, cut into chunks of 32 weights. At 8 bits a chunk is 32 signed bytes.
-At 4 bits it is eight uint16 words, and nibble `i` of word `c` holds weight `8 * i + c`, so that
-one shift and one mask give eight consecutive weights.
+Each channel is one row, cut into chunks of 32 weights. At 8 bits a chunk is 32 bytes. At 4 bits it
+is eight uint16 words, and nibble `i` of word `c` holds weight `8 * i + c`, so that one shift and
+one mask give eight consecutive weights. At other widths it is one uint32 for each bit of a level.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jaxquant.formats.elements import Element
 
 CHUNK = 32
 WORDS_PER_CHUNK = 8
 
 
+def word_dtype(element: Element) -> np.dtype:
+    if element.bits == 8:
+        return np.dtype(np.int8 if element.is_integer else np.uint8)
+    return np.dtype(np.uint16 if element.bits == 4 else np.uint32)
+
+
+def words_per_chunk(element: Element) -> int:
+    return CHUNK * element.bits // (8 * word_dtype(element).itemsize)
+
+
 def weights_per_word(bits: int) -> int:
+    """At 4 or 8 bits, where a word holds whole weights."""
     return 1 if bits == 8 else CHUNK // WORDS_PER_CHUNK
 
 
-def pack(levels: jax.Array, bits: int) -> jax.Array:
+def pack(levels: jax.Array, element: Element) -> jax.Array:
     """Packs integer `levels[..., depth]`, where `depth` is a multiple of `CHUNK`."""
-    if bits == 8:
-        return (levels - 128).astype(jnp.int8)
+    if element.bits == 8:
+        return (levels - _byte_bias(element)).astype(word_dtype(element))
     *rows, depth = levels.shape
+    if element.bits != 4:
+        chunks = levels.astype(jnp.uint32).reshape(*rows, depth // CHUNK, CHUNK)
+        bits = ((chunks >> b & 1) << _places(chunks) for b in range(element.bits))
+        return lax.collapse(jnp.stack([a.sum(-1, jnp.uint32) for a in bits], -1), len(rows))
     planes = levels.astype(jnp.uint16).reshape(*rows, depth // CHUNK, 4, WORDS_PER_CHUNK)
     words = planes[..., 0, :]
     for nibble in range(1, 4):
@@ -29,21 +49,34 @@ def pack(levels: jax.Array, bits: int) -> jax.Array:
     return words.reshape(*rows, depth // 4)
 
 
-def unpack(codes: jax.Array, bits: int) -> jax.Array:
+def unpack(codes: jax.Array, element: Element) -> jax.Array:
     """Returns the int32 levels, as `[..., chunks, CHUNK]`."""
     *rows, width = codes.shape
-    chunks = width * weights_per_word(bits) // CHUNK
-    if bits == 8:
-        return codes.astype(jnp.int32).reshape(*rows, chunks, CHUNK) + 128
+    chunks = width // words_per_chunk(element)
+    if element.bits == 8:
+        return codes.astype(jnp.int32).reshape(*rows, chunks, CHUNK) + _byte_bias(element)
+    if element.bits != 4:
+        words = codes.reshape(*rows, chunks, element.bits)
+        bits = ((words[..., b, None] >> _places(words) & 1) << b for b in range(element.bits))
+        return functools.reduce(jnp.bitwise_or, bits).astype(jnp.int32)
     words = codes.astype(jnp.int32).reshape(*rows, chunks, 1, WORDS_PER_CHUNK)
     shifts = 4 * lax.broadcasted_iota(jnp.int32, (*[1] * len(rows), 1, 4, 1), len(rows) + 1)
     return ((words >> shifts) & 15).reshape(*rows, chunks, CHUNK)
 
 
-def unpack_planes(codes: jax.Array, bits: int) -> list[jax.Array]:
-    """The int32 levels at each place within a word, each shaped as `codes`."""
-    words = codes.astype(jnp.int32)
-    return [words + 128] if bits == 8 else [(words >> 4 * nibble) & 15 for nibble in range(4)]
+def unpack_planes(codes: jax.Array, element: Element) -> list[jax.Array]:
+    """The int32 levels, as `[..., depth / n]` for each of the `n` equal parts of a chunk."""
+    if element.bits != 4:
+        return [lax.collapse(unpack(codes, element), codes.ndim - 1)]
+    return [(codes.astype(jnp.int32) >> 4 * nibble) & 15 for nibble in range(4)]
+
+
+def _byte_bias(element: Element) -> int:
+    return element.middle if element.is_integer else 0
+
+
+def _places(chunks: jax.Array) -> jax.Array:
+    return lax.broadcast_to_rank(jnp.arange(CHUNK, dtype=jnp.uint32), chunks.ndim)
 
 
 def resize(a: jax.Array, length: int, mode: str = "constant") -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxquant.formats.format import Format, element_of, group_length
-from jaxquant.formats.packing import CHUNK, weights_per_word
+from jaxquant.formats.packing import CHUNK, words_per_chunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class QArray:
     codes: jax.Array  # [*stack, *channels, words]
     scales: jax.Array  # [*stack, *channels, groups], with ones for a per-tensor scale.
     offsets: jax.Array | None  # Shaped as `scales`: uint8 zero points, or floats.
-    block_scales: jax.Array | None  # [*stack, blocks], under double quantization.
+    block_scales: jax.Array | None  # [*stack, blocks], under double quantization or FP8 scales.
     centre: jax.Array | None  # [*stack, 1], under double quantization.
     format: Format = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
@@ -117,7 +117,7 @@ def is_qarray(value: Any) -> bool:
 
 
 def padded_depth_of(q: QArray) -> int:
-    return q.codes.shape[-1] * weights_per_word(element_of(q.format).bits)
+    return q.codes.shape[-1] * CHUNK // words_per_chunk(element_of(q.format))
 
 
 def depth_of(q: QArray) -> int:

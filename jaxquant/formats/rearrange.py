@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.format import has_byte_scales
 from jaxquant.formats.qarray import Layout, QArray, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
@@ -16,8 +17,8 @@ Selector = Callable[[jax.Array, int], jax.Array]
 
 
 def with_plain_scales(q: QArray, positions: jax.Array | None = None) -> QArray:
-    """The same values, with double-quantized scales decoded. See `decode_scales`."""
-    if not q.format.double_quant:
+    """The same values, with scales that are stored as bytes decoded. See `decode_scales`."""
+    if not has_byte_scales(q.format):
         return q
     is_float = q.offsets is not None and q.format.offset == "float"
     return dataclasses.replace(
@@ -32,8 +33,9 @@ def with_plain_scales(q: QArray, positions: jax.Array | None = None) -> QArray:
 
 def with_channel_scales(q: QArray) -> QArray:
     """The same values, with every channel holding its own scales and sharing nothing."""
+    q = with_plain_scales(q)
     if q.format.group_size != "tensor":
-        return with_plain_scales(q)
+        return q
     scales, offsets = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (*q.codes.shape[:-1], 1)), (q.scales, q.offsets)
     )

@@ -1,4 +1,4 @@
-"""How scales are stored: in a float dtype, or double-quantized to one byte each."""
+"""How scales are stored: as floats, or in a byte each, as 8-bit floats or double-quantized."""
 
 import functools
 import math
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.elements import E4M3, E8M0
 from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import Format, element_of
+from jaxquant.formats.levels import decode_float8, encode_float8
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
 
@@ -44,15 +46,35 @@ def round_scales(wanted: jax.Array, dtype: np.dtype, slack: float) -> jax.Array:
     return jnp.where(short, jnp.nextafter(nearest, outward), nearest)
 
 
+def round_to_e8m0(wanted: jax.Array, slack: float) -> jax.Array:
+    """The biased exponent of the least power of two that is short by no more than `slack`."""
+    bits = lax.bitcast_convert_type(wanted * (1 - slack), jnp.int32)
+    exponent = jnp.minimum((bits + (1 << 23) - 1) >> 23, 254)
+    return jnp.where(jnp.isnan(wanted), 255, jnp.maximum(exponent, 0)).astype(jnp.uint8)
+
+
+def round_to_e4m3(wanted: jax.Array, slack: float) -> tuple[jax.Array, jax.Array]:
+    """The bits of `wanted[*stack, count]` in FP8, and the float32 scale of each matrix."""
+    largest = float(jnp.finfo(E4M3).max)
+    unit = jnp.nanmax(jnp.abs(wanted), axis=-1, keepdims=True, initial=0) / largest
+    unit = jnp.where(unit > 0, unit, 1)
+    ratio = wanted / unit
+    bits = encode_float8(ratio, E4M3)
+    short = jnp.abs(decode_float8(bits, E4M3)) < jnp.minimum(jnp.abs(ratio) * (1 - slack), largest)
+    return bits + short.astype(jnp.uint8), unit
+
+
 def double_quantize(
-    wanted: jax.Array, block: int, dtype: np.dtype, slack: float
+    wanted: jax.Array, fmt: Format, slack: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Encodes `wanted[*stack, count]` as `tree[codes] * block_scales + centre`.
 
     Returns the uint8 codes, the block scales and the centre. `slack` is as in `round_scales`.
     """
-    centre = _robust_centre(wanted)
-    # Any scale serves a group of zeros, so such a group need not widen its block's range.
+    block, dtype = fmt.double_quant, fmt.scale_dtype
+    # Any scale serves a group of zeros, so such a group need not widen its block's range. But a
+    # table with no zero needs a scale of exactly zero for it.
+    centre = _robust_centre(wanted) * (0 in element_of(fmt).values)
     wanted = jnp.where(wanted == 0, centre, wanted)
     blocks = split_groups(wanted, min(block, max(1, wanted.shape[-1])), "edge")
     deviation = blocks - centre[..., None]
@@ -99,8 +121,15 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     If `q.scales` is only a part of each matrix's scales, `positions` says which part: it holds
     their flat indices, and has their shape less the stack axes.
     """
-    if q.block_scales is None or q.centre is None:
+    if q.format.scale_dtype == E8M0:
+        # The least, 2^-127, comes out as zero, to which XLA would flush it anyway.
+        powers = lax.bitcast_convert_type(q.scales.astype(jnp.int32) << 23, jnp.float32)
+        return jnp.where(q.scales == 255, jnp.nan, powers)
+    if q.block_scales is None:
         return q.scales.astype(jnp.float32)
+    if q.centre is None:
+        unit = lax.expand_dims(q.block_scales, range(stack_ndim(q) + 1, q.scales.ndim))
+        return decode_float8(q.scales, E4M3) * unit.astype(jnp.float32)
     if explicit_mesh(q.scales):  # A lookup cannot tell its result's sharding.
         return with_result_sharding(decode_scales, jax.typeof(q.scales).sharding, q, positions)
     if not q.scales.size:
@@ -112,6 +141,14 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     unit = jnp.take(q.block_scales.astype(jnp.float32), blocks, axis=-1, mode="clip")
     steps = jnp.take(dynamic_tree(), q.scales.astype(jnp.int32), mode="clip")
     return steps * unit + q.centre.reshape(*stack, *[1] * len(matrix))
+
+
+def byte_scale_values(fmt: Format) -> np.ndarray:
+    """What each byte stands for, before any block scale and centre, for kernels that look it up."""
+    if fmt.double_quant:
+        return dynamic_tree()
+    values = np.arange(256, dtype=np.uint8).view(fmt.scale_dtype).astype(np.float32)
+    return np.where(np.abs(values) < np.finfo(np.float32).tiny, np.float32(0), values)
 
 
 def middle_weights(fmt: Format, scales: jax.Array, offsets: jax.Array) -> jax.Array:

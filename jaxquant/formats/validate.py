@@ -5,9 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length
-from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of, stack_ndim
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length, has_byte_scales
+from jaxquant.formats.packing import word_dtype, words_per_chunk
+from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
 
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
@@ -28,16 +29,16 @@ def validate(q: QArray) -> None:
 
 
 def _problem(q: QArray) -> str | None:
-    fmt, shape = q.format, q.codes.shape
-    if stack_ndim(q) < 0 or padded_depth_of(q) % CHUNK or depth_of(q) < 0:
+    fmt, element, shape = q.format, element_of(q.format), q.codes.shape
+    if stack_ndim(q) < 0 or shape[-1] % words_per_chunk(element) or depth_of(q) < 0:
         return f"codes has shape {shape}, which is not whole channels of whole chunks"
     stack, channels = shape[: stack_ndim(q)], shape[stack_ndim(q) : -1]
     if fmt.group_size == "tensor":
         channels = (1,) * len(channels)
     groups = (*channels, max(1, -(-depth_of(q) // group_length(fmt, depth_of(q)))))
     expected = {
-        "codes": (shape, (jnp.dtype("int8" if element_of(fmt).bits == 8 else "uint16"),)),
-        "scales": ((*stack, *groups), _BYTES if fmt.double_quant else FLOAT_DTYPES),
+        "codes": (shape, (word_dtype(element),)),
+        "scales": ((*stack, *groups), _BYTES if has_byte_scales(fmt) else FLOAT_DTYPES),
     }
     if fmt.offset:
         expected["offsets"] = ((*stack, *groups), _BYTES if fmt.offset == "int" else FLOAT_DTYPES)
@@ -45,6 +46,8 @@ def _problem(q: QArray) -> str | None:
         blocks = max(1, -(-math.prod(groups) // fmt.double_quant))
         expected["block_scales"] = ((*stack, blocks), FLOAT_DTYPES)
         expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
+    if fmt.scale_dtype == E4M3:
+        expected["block_scales"] = ((*stack, 1), FLOAT_DTYPES)
     for name, (wanted, dtypes) in expected.items():
         leaf = getattr(q, name)
         if getattr(leaf, "shape", None) != wanted:

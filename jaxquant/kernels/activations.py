@@ -17,8 +17,3 @@ def round_to_int8(x: jax.Array, group: int) -> tuple[jax.Array, jax.Array]:
     scales = jnp.abs(groups).max(-1, keepdims=True) * np.float32(1 / 127)
     scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan)
     return jnp.round(groups * (_TIE_BREAK / jnp.where(scales > 0, scales, 1))), scales
-
-
-def int8_table(table: tuple[float, ...]) -> list[int]:
-    """An element's table in 127ths, as int8 compute multiplies by it."""
-    return [round(value * 127) for value in table]

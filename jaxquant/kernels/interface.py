@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, groups_fill_chunks
 from jaxquant.kernels.device import Device
@@ -62,8 +63,10 @@ def sum_dtype(operand: np.dtype) -> np.dtype:
     return np.dtype(np.int32 if jnp.issubdtype(operand, jnp.integer) else np.float32)
 
 
-def split_chunk_refusal(q: QArray) -> str | None:
-    """Every kernel but jnp's takes one scale for each chunk."""
+def format_refusal(q: QArray) -> str | None:
+    """Every kernel but jnp's takes nibbles or int8 codes, with one scale for each chunk."""
+    if element_of(q.format).bits != 4 and q.format.element != "int8":
+        return f"it takes int8 and the 4-bit elements, not {q.format.element}"
     if groups_fill_chunks(q):
         return None
     return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"

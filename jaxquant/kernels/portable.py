@@ -1,5 +1,6 @@
 """The jnp back end, which takes every format on every platform."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.formats.dequantize import decode, look_up
+from jaxquant.formats.dequantize import decode
 from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.levels import unscaled
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack_planes
 from jaxquant.formats.qarray import (
     QArray,
@@ -19,7 +21,7 @@ from jaxquant.formats.qarray import (
     partial_group,
 )
 from jaxquant.formats.scales import decode_scales
-from jaxquant.kernels.activations import int8_table, round_to_int8
+from jaxquant.kernels.activations import round_to_int8
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.float_sums import float_sums
 from jaxquant.kernels.interface import Matrices, Product
@@ -54,7 +56,7 @@ def _quantized_sums(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     if product.compute == "int8":
         # XLA multiplies the values that the codes stand for faster as floats.
         codes, scales = round_to_int8(x, group_length(q.format, depth_of(q)))
-        x = merge_groups(codes * scales, x.shape[-1])
+        x, q = merge_groups(codes * scales, x.shape[-1]), _with_rounded_table(q)
     if not product.transposed:
         x = resize(x, padded_depth_of(q))
     branches = {"cpu": _on_cpu, "default": _at_once}
@@ -64,13 +66,16 @@ def _quantized_sums(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     return y[:, : depth_of(q)] if product.transposed else y
 
 
-def _table(q: QArray, product: Product) -> list[float] | None:
-    table = element_of(q.format).table
-    return [v / 127 for v in int8_table(table)] if table and product.compute == "int8" else None
+def _with_rounded_table(q: QArray) -> QArray:
+    element = element_of(q.format)
+    if not element.table:
+        return q
+    table = tuple(entry * element.int8_unit for entry in element.int8_table)
+    return dataclasses.replace(q, format=dataclasses.replace(q.format, element=table))
 
 
 def _dot(x: jax.Array, q: QArray, product: Product) -> jax.Array:
-    w = lax.collapse(decode(q, _table(q, product)), 1).astype(x.dtype)
+    w = lax.collapse(decode(q), 1).astype(x.dtype)
     axes = (((1,), (0 if product.transposed else 1,)), ((), ()))
     return lax.dot_general(x, w, axes, preferred_element_type=jnp.float32)
 
@@ -90,7 +95,7 @@ def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     if product.transposed:
         return sum_tiles(lambda tile, part: _dot(part.T, tile, product), q, weights, x.T)
     if _is_gemv(rows, q, product):
-        return map_tiles(lambda tile: _gemv(x, tile, product), q, weights // rows).T
+        return map_tiles(lambda tile: _gemv(x, tile), q, weights // rows).T
     return map_tiles(lambda tile: _dot(x, tile, product).T, q, weights).T
 
 
@@ -110,13 +115,13 @@ def _is_gemv(rows: int, q: QArray, product: Product) -> bool:
     return rows <= _GEMV_ROWS and not product.transposed and groups_fill_chunks(q)
 
 
-def _gemv(x: jax.Array, q: QArray, product: Product) -> jax.Array:
+def _gemv(x: jax.Array, q: QArray) -> jax.Array:
     """Sums each word's products in the same loop that unpacks it. Returns `[channels, rows]`."""
     element = element_of(q.format)
     depth = padded_depth_of(q)
     group = partial_group(q) or depth
     run = math.gcd(group, depth)  # The inner loop, which is faster the longer it is.
-    planes = unpack_planes(q.codes, element.bits)
+    planes = unpack_planes(q.codes, element)
     x = x.reshape(len(x), -1, len(planes), CHUNK // len(planes)).transpose(2, 0, 1, 3)
     x = x.reshape(len(planes), x.shape[1], 1, -1)
 
@@ -129,11 +134,10 @@ def _gemv(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     def dot(values: list[jax.Array]) -> jax.Array:
         return by_run(functools.reduce(jnp.add, (v[None] * x[i] for i, v in enumerate(values))))
 
-    if element.table:
-        sums = dot([look_up(_table(q, product) or element.table, plane) for plane in planes])
+    if q.format.offset == "float":
+        sums = dot([plane.astype(jnp.float32) for plane in planes])
     else:
-        zero = 0 if q.format.offset == "float" else element.middle
-        sums = dot([(plane - zero).astype(jnp.float32) for plane in planes])
+        sums = dot([unscaled(plane, element) for plane in planes])
     scales = per_run(decode_scales(q))
     sums *= scales
     if q.offsets is not None:

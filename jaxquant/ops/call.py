@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant.formats.format import float_dtype
+from jaxquant.formats.format import element_of, float_dtype
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.validate import validate
 from jaxquant.ops.contraction import Contraction, plan
@@ -54,6 +54,8 @@ def checked_call(left: Any, right: Any, options: Options) -> Call:
     contraction = plan(q, [axis], [a for a in range(q.ndim - 2) if q.shape[a] != 1])
     if options.compute and (contraction is None or contraction.transposed):
         raise ValueError(f"compute='int8' cannot apply: {misaligned(q, axis)}.")
+    if options.compute and element_of(q.format).float8 is not None:
+        raise ValueError(f"compute='int8' cannot apply: {q.format.element} codes are not integers.")
     if (backend := options.request.backend) not in ("auto", "jnp") and contraction is None:
         raise ValueError(f"backend={backend!r} cannot run: {misaligned(q, axis)}.")
     x_rows = x.shape[-1 if weight_first else -2] if len(x.shape) > 1 else 1

@@ -1,10 +1,12 @@
 """`quantized`: runs an unchanged function on quantized weights."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.ops.options import Compute, Options, check_options, checked_options
 from jaxquant.transform.axes import AxisMap
@@ -51,4 +53,6 @@ def quantized(
 def _as_operand(array: Any, options: Options) -> Any:
     if not is_qarray(array) or not array.size:
         return dequantize(array)
+    if element_of(array.format).float8 is not None:
+        options = dataclasses.replace(options, compute=None)
     return PackedWeight(array, AxisMap.identity(array.shape), (), options)

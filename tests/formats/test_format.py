@@ -12,7 +12,14 @@ def test_defaults():
         "int4", group_size=64, offset=None, scale_dtype="float32", double_quant=False
     )
     assert Format("nf4").group_size == 64
-    assert Format("int8").group_size == "channel"
+    assert Format("int8").group_size == Format("fp8_e5m2").group_size == "channel"
+    assert Format("mxfp8") == Format("mxfp8", group_size=32, scale_dtype="float8_e8m0fnu")
+    assert Format("nvfp4") == Format("nvfp4", group_size=16, scale_dtype="float8_e4m3fn")
+
+
+@pytest.mark.parametrize("make", [list, np.array, jnp.array])
+def test_a_table_may_be_any_sequence(make):
+    assert Format(make([*range(-8, 8)])).element == (*range(-8, 8),)
 
 
 @pytest.mark.parametrize(
@@ -29,8 +36,15 @@ def test_is_frozen_and_hashable():
         fmt.group_size = 16
 
 
-def test_repr_rebuilds_it():
-    fmt = Format("int8", group_size=32, offset="int", scale_dtype="float16", double_quant=9)
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        Format("int8", group_size=32, offset="int", scale_dtype="float16", double_quant=9),
+        Format("mxfp4", scale_dtype="float32"),
+        Format(np.linspace(-1, 1, 16), scale_dtype="float8_e8m0fnu"),
+    ],
+)
+def test_repr_rebuilds_it(fmt):
     assert eval(repr(fmt)) == fmt
 
 
@@ -39,6 +53,14 @@ def test_repr_rebuilds_it():
     [
         ("int9", {}, "element='int9'.*int4.*int8.*nf4"),
         (["int4"], {}, "element="),
+        (tuple(range(15)), {}, "or 16 numbers"),
+        (["a"] * 16, {}, "or 16 numbers"),
+        ((1.0,) * 16, {}, "not all equal"),
+        ((np.nan, *range(15)), {}, "finite"),
+        ((1e30, *range(15)), {}, "largest magnitude"),
+        ("fp8_e4m3", {"offset": "int"}, "needs an integer element"),
+        ("mxfp4", {"double_quant": True}, "double_quant=True needs a scale_dtype of float32"),
+        ("int4", {"offset": "float", "scale_dtype": "float8_e4m3fn"}, "offset='float' needs a"),
         ("int4", {"group_size": 0}, "group_size=0.*positive"),
         ("int4", {"group_size": 64.0}, "group_size=64.0"),
         ("int4", {"group_size": True}, "group_size=True"),

@@ -39,6 +39,7 @@ def call_handler(**changes):
         "group": np.int64(32),
         "block": np.int64(0),
         "table": ABSENT,
+        "unit": np.float32(1),
         "tree": ABSENT,
     } | changes
     operands = [parts.pop(name) for name in list(parts)[:6]]
@@ -70,7 +71,8 @@ def test_a_valid_call_runs(changes):
         ({"offsets": np.ones((1, 7, 2), np.uint8)}, "offsets must have"),
         ({"table": np.ones(15, np.float32)}, "16 values"),
         *[({"group": np.int64(group)}, "the group") for group in (0, -32, 48, 2**62)],
-        (DOUBLE_QUANTIZED | {"block": np.int64(0)}, "block size"),
+        (DOUBLE_QUANTIZED | {"block": np.int64(-1)}, "block size"),
+        (DOUBLE_QUANTIZED | {"block": np.int64(0)}, "block scales"),
         (DOUBLE_QUANTIZED | {"block": np.int64(2)}, "block scales"),
         (DOUBLE_QUANTIZED | {"block": np.int64(2**63 - 1)}, "block scales"),
         (DOUBLE_QUANTIZED | {"tree": np.zeros(255, np.float32)}, "256 tree"),

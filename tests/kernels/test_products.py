@@ -25,7 +25,7 @@ def assert_all_products(x, g, q, kernel):
     assert_close(matmul(g, q.T), f64(g) @ w.T, tolerance)
 
 
-@every_format
+@pytest.mark.parametrize("fmt", FORMATS + reference.TABLE_FORMATS, ids=str)
 @pytest.mark.parametrize("rows", [1, 7])
 def test_every_format(fmt, rows, kernel, normal):
     # The depth passes a block of every kernel, and nothing divides anything.

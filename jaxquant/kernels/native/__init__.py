@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.format import element_of, group_length, has_byte_scales
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.scales import dynamic_tree
+from jaxquant.formats.scales import byte_scale_values
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
+from jaxquant.kernels.interface import Matrices, Product, format_refusal
 from jaxquant.kernels.native import library
 
 _GEMV_ROWS = 3  # kGemvRows in gemv.h
@@ -20,7 +20,7 @@ _GEMV_ROWS = 3  # kGemvRows in gemv.h
 def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
     if not isinstance(w, QArray):
         return "it takes only quantized weights"
-    return split_chunk_refusal(w) or library.load_failure()
+    return format_refusal(w) or library.load_failure()
 
 
 def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
@@ -33,6 +33,7 @@ def run(
 ) -> jax.Array:
     *batch, channels, depth = q.shape
     stack, outer = math.prod(batch), depth if product.transposed else channels
+    element, is_int8 = element_of(q.format), product.compute == "int8"
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     leaves = (x.astype(jnp.float32), q.codes, q.scales, q.offsets, q.block_scales, centre)
     absent = jnp.zeros(0, jnp.float32)
@@ -42,10 +43,11 @@ def run(
     y = jax.ffi.ffi_call(library.TARGET, result)(
         *operands,
         transposed=product.transposed,
-        int8=product.compute == "int8",
+        int8=is_int8,
         group=np.int64(group_length(q.format, depth)),
         block=np.int64(q.format.double_quant),
-        table=np.array(element_of(q.format).table or (), np.float32),
-        tree=dynamic_tree() if q.format.double_quant else np.zeros(0, np.float32),
+        table=np.array(element.int8_table if is_int8 else element.table or (), np.float32),
+        unit=np.float32(element.int8_unit if is_int8 and element.table else 1),
+        tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
     return product.epilogue(y.reshape(*x.shape[:-1], outer), bias)

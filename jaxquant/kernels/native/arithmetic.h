@@ -15,7 +15,7 @@ struct FloatArithmetic {
 
   template <class Codes>
   static Scales ScalesFor(const Weights& w, int64_t matrix) {
-    return Scales(w, matrix, Codes::kFloatZero, 1);
+    return Scales(w, matrix, Codes::kFloatZero);
   }
 
   template <class Codes, class F>
@@ -38,7 +38,7 @@ struct IntegerArithmetic {
 
   template <class Codes>
   static Scales ScalesFor(const Weights& w, int64_t matrix) {
-    return Scales(w, matrix, Codes::kIntegerZero, Codes::kIntegerUnit);
+    return Scales(w, matrix, Codes::kIntegerZero);
   }
 };
 

@@ -13,7 +13,6 @@ struct IntegerCodes {
   static constexpr int kChunkBytes = kChunk * Bits / 8;
   static constexpr float kFloatZero = 1 << (Bits - 1);
   static constexpr float kIntegerZero = kFloatZero;
-  static constexpr float kIntegerUnit = 1;
 
   // Calls use(k, levels) for each position k of the chunk.
   template <class F>
@@ -98,16 +97,15 @@ class TableCodes {
  public:
   static constexpr int kChunkBytes = 16;
   static constexpr float kFloatZero = 0;
-  // For int8 compute the table is rounded to 127ths, and raised by 128 to be unsigned.
+  // For int8 compute the table holds integers, which are raised by 128 to be unsigned.
   static constexpr float kIntegerZero = 128;
-  static constexpr float kIntegerUnit = 1.0f / 127;
 
   explicit TableCodes(const Weights& w)
       : low_(_mm256_loadu_ps(w.table)), high_(_mm256_loadu_ps(w.table + kLanes)) {
     uint8_t planes[4][16], rounded[16];
     for (int i = 0; i < 16; ++i) {
       for (int b = 0; b < 4; ++b) planes[b][i] = reinterpret_cast<const uint8_t*>(w.table + i)[b];
-      rounded[i] = static_cast<uint8_t>(_mm_cvtss_si32(_mm_set_ss(w.table[i] * 127)) + 128);
+      rounded[i] = static_cast<uint8_t>(_mm_cvtss_si32(_mm_set_ss(w.table[i])) + 128);
     }
     for (int b = 0; b < 4; ++b) planes_[b] = _mm256_broadcastsi128_si256(Load128(planes[b]));
     rounded_ = _mm256_broadcastsi128_si256(Load128(rounded));

@@ -78,14 +78,16 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
                 ffi::Span<const float> tree, Problem& p) {
   Weights& w = p.w;
   if (w.scales.type != Type::kByte) return;
-  Require(block > 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
+  Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
   const int64_t count = w.per_tensor ? 1 : w.channels * w.groups;
-  w.block = std::min(block, count);
+  w.block = block ? std::min(block, count) : count;
   w.tree = tree.begin();
   w.block_scales = AsValues(block_scales);
-  Require(w.block_scales.type != Type::kByte &&
-              HasShape(block_scales, {p.stack, CeilDiv(count, w.block)}),
+  Require((!block && w.block_scales.type == Type::kAbsent) ||
+              (w.block_scales.type != Type::kByte &&
+               HasShape(block_scales, {p.stack, CeilDiv(count, w.block)})),
           "block scales must be floats, one for each block of scales");
+  if (!block) return;
   Require(centre.element_type() == ffi::F32 && HasShape(centre, {p.stack, 1}),
           "the centre must be one float32 for each matrix");
   w.centre = static_cast<const float*>(centre.untyped_data());
@@ -104,7 +106,7 @@ bool CpuIsSupported() {
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
                   ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer block_scales,
                   ffi::AnyBuffer centre, ffi::ResultBufferR3<ffi::F32> y, bool transposed,
-                  bool int8, int64_t group, int64_t block, ffi::Span<const float> table,
+                  bool int8, int64_t group, int64_t block, ffi::Span<const float> table, float unit,
                   ffi::Span<const float> tree) try {
   static const bool supported = CpuIsSupported();  // CPUID is slow in a virtual machine.
   Require(supported, "this CPU lacks AVX2, FMA or F16C");
@@ -122,6 +124,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   p.y = y->typed_data();
   p.w.depth = transposed ? out[2] : in[2];
   p.w.channels = transposed ? in[2] : out[2];
+  p.w.unit = unit;
   ReadCodes(codes, table, p);
   ReadScales(scales, offsets, group, p);
   ReadBlocks(block_scales, centre, block, tree, p);
@@ -156,6 +159,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                                   .Attr<int64_t>("group")
                                   .Attr<int64_t>("block")
                                   .Attr<ffi::Span<const float>>("table")
+                                  .Attr<float>("unit")
                                   .Attr<ffi::Span<const float>>("tree"));
 
 #pragma GCC visibility pop

@@ -26,6 +26,7 @@ struct Weights {
   int bits;
   const uint8_t* codes;  // [stack, channels, row_bytes]
   const float* table;    // The 16 values of the codes, or null for integers.
+  float unit;            // Multiplies every scale. For int8 compute the table holds integers.
 
   int64_t groups;        // In one channel.
   int64_t group_chunks;  // In one full group.
@@ -33,7 +34,8 @@ struct Weights {
   Values scales;   // [stack, channels, groups], or [stack] if per_tensor. Bytes index `tree`.
   Values offsets;  // As `scales`. Bytes are zero points.
 
-  // Double quantization: scale = tree[byte] * block_scales[position / block] + centre.
+  // A byte stands for tree[byte] * block_scales[position / block] + centre. The last two may be
+  // absent.
   int64_t block;
   const float* tree;
   Values block_scales;  // [stack, blocks]

@@ -42,13 +42,13 @@ JQ_INLINE void LoadRange(Values v, int64_t first, int64_t count, float* out) {
 // The scales of one matrix of the stack, addressed by channel * groups + group.
 class Scales {
  public:
-  // A code stands for (level - zero) * unit times its scale, unless the format has offsets.
-  Scales(const Weights& w, int64_t matrix, float zero, float unit)
+  // A code stands for (level - zero) * w.unit times its scale, unless the format has offsets.
+  Scales(const Weights& w, int64_t matrix, float zero)
       : w_(w),
         matrix_(matrix),
         count_(w.per_tensor ? 1 : w.channels * w.groups),
         zero_(zero),
-        unit_(unit) {}
+        unit_(w.unit) {}
 
   void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
@@ -96,7 +96,7 @@ class Scales {
     const int64_t stored = w_.per_tensor ? 1 : count;
     if (w_.per_tensor) first = 0;
     if (&values == &w_.scales && values.type == Type::kByte) {
-      DecodeDoubleQuantized(first, stored, out);
+      DecodeBytes(first, stored, out);
     } else {
       LoadRange(values, matrix_ * count_ + first, stored, out);
     }
@@ -119,12 +119,12 @@ class Scales {
     return staging;
   }
 
-  void DecodeDoubleQuantized(int64_t first, int64_t count, float* __restrict out) const {
+  void DecodeBytes(int64_t first, int64_t count, float* __restrict out) const {
     const uint8_t* codes = static_cast<const uint8_t*>(w_.scales.data) + matrix_ * count_ + first;
     const int64_t first_block = matrix_ * CeilDiv(count_, w_.block);
-    const float centre = w_.centre[matrix_];
+    const float centre = w_.centre ? w_.centre[matrix_] : 0;
     for (int64_t i = 0, block = first / w_.block; i < count; ++block) {
-      const float unit = LoadOne(w_.block_scales, first_block + block);
+      const float unit = w_.block_scales.data ? LoadOne(w_.block_scales, first_block + block) : 1;
       const int64_t end = std::min(count, (block + 1) * w_.block - first);
       for (; i < end; ++i) out[i] = __builtin_fmaf(w_.tree[codes[i]], unit, centre);
     }

@@ -10,7 +10,7 @@ from jaxquant import compat
 from jaxquant.formats.packing import resize
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
+from jaxquant.kernels.interface import Matrices, Product, format_refusal
 from jaxquant.kernels.pallas_gpu.launch import launch
 from jaxquant.kernels.pallas_gpu.plan import Scaling, Tile, make_plan
 from jaxquant.kernels.pallas_gpu.weights import UnalignedWeights, source_of
@@ -38,7 +38,7 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
     outputs = w.size // w.shape[-2 if product.transposed else -1]
     if max(indexed, outputs, *x.shape, *w.shape) > _INDEX_LIMIT:
         return "it is too large for the kernel's 32-bit indices"
-    return split_chunk_refusal(w) if isinstance(w, QArray) else None
+    return format_refusal(w) if isinstance(w, QArray) else None
 
 
 def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:

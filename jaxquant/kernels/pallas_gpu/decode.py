@@ -12,19 +12,19 @@ from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import weights_per_word
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import middle_weights
-from jaxquant.kernels.activations import int8_table
 from jaxquant.kernels.pallas_gpu import unpack
 from jaxquant.kernels.pallas_gpu.layouts import along, source_layout
 from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling
+from jaxquant.kernels.pallas_gpu.scales import table_unit
 
 
 def operands(plan: Plan, q: QArray) -> dict[str, jax.Array]:
     """Were the table a constant, ptxas would spend an instruction a weight on loading it again."""
-    table = element_of(q.format).table
-    if not table:
+    element = element_of(q.format)
+    if not element.table:
         return {}
-    values = np.array(int8_table(table) if plan.product.compute else table).astype(plan.dtype)
-    return {"table": jnp.asarray(unpack.table_words(values))}
+    values = element.int8_table if plan.product.compute else np.divide(element.table, table_unit(q))
+    return {"table": jnp.asarray(unpack.table_words(np.array(values).astype(plan.dtype)))}
 
 
 class Decoder:
@@ -97,8 +97,9 @@ class Decoder:
         if not self.plan.product.compute:
             return sums * along(scales, 0, sums)
         x_scales, x_sums = x_groups
-        unit = 127 if element.table else 2 ** (8 - element.bits)  # What 1 is, in `_as_int8`.
-        result = sums * along(x_scales, 1, sums) * along(scales * (1 / unit), 0, sums)
+        # What 1 stands for, in `_as_int8`.
+        unit = element.int8_unit / table_unit(self.q) if element.table else 2 ** (element.bits - 8)
+        result = sums * along(x_scales, 1, sums) * along(scales * unit, 0, sums)
         if not fmt.offset:
             return result
         # A level less its zero point may not fit int8, so offsets are a term of their own.

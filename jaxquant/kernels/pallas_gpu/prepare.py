@@ -53,7 +53,7 @@ def within_float16(q: QArray, transposed: bool) -> tuple[QArray, jax.Array]:
     """Divides the scales so that every weight fits float16. Also returns each output's divisor."""
     q, element = with_channel_scales(q), element_of(q.format)
     scales = q.scales.astype(jnp.float32)
-    largest = jnp.abs(scales) * (max(map(abs, element.table)) if element.table else element.top)
+    largest = jnp.abs(scales) * (element.largest if element.table else element.top)
     offsets = q.offsets
     if offsets is not None and q.format.offset == "float":
         largest += jnp.abs(offsets.astype(jnp.float32))

@@ -7,7 +7,7 @@ import jax
 
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, split_chunk_refusal
+from jaxquant.kernels.interface import Matrices, Product, format_refusal
 from jaxquant.kernels.pallas_tpu.launch import launch
 from jaxquant.kernels.pallas_tpu.layout import interleaves_matrices
 from jaxquant.kernels.pallas_tpu.operands import prepare
@@ -27,7 +27,7 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
             f"a TPU interleaves the matrices of a stack with {w.shape[-2]} channels, "
             "so each call would copy them"
         )
-    return split_chunk_refusal(w)
+    return format_refusal(w)
 
 
 def describe(x: Any, q: QArray, product: Product, device: Device) -> str:

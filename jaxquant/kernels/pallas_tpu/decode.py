@@ -13,7 +13,6 @@ from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxquant.formats.packing import CHUNK, WORDS_PER_CHUNK
-from jaxquant.kernels.activations import int8_table
 from jaxquant.kernels.pallas_tpu.layout import LANES, SUBLANES
 from jaxquant.kernels.pallas_tpu.plan import Plan
 
@@ -24,14 +23,14 @@ _SIGN_BITS = np.uint32(0x88888888).view(np.int32)
 def decoder(plan: Plan, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
     """A function from `[words, channels]` to the unscaled `[weights, channels]`.
 
-    As int8, a table's entries come in 127ths.
+    As int8, a table's entries count its `int8_unit`.
     """
     if plan.element.bits == 8:
         return lambda words: words.astype(dtype)
     centred = _in_stored_order if plan.keeps_stored_order else _in_depth_order
     if not (table := plan.element.table):
         return lambda words: centred(words).astype(dtype)
-    entries = np.array(int8_table(table), "i4") if dtype == jnp.int8 else np.array(table, "f4")
+    entries = np.array(*((plan.element.int8_table, "i4") if dtype == jnp.int8 else (table, "f4")))
     low, high = (_down_sublanes(half, plan.channels) for half in np.split(entries, 2))
     return lambda words: _look_up(low, high, centred(words).astype(jnp.int32)).astype(dtype)
 

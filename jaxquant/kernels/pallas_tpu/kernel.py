@@ -58,7 +58,7 @@ def _scale_sums(block: Operands, plan: Plan) -> jax.Array:
     def product(run: Operands) -> jax.Array:
         sums = _dot(run.x, decode(run.codes), plan).astype(jnp.float32)
         if run.x_scales is not None:
-            sums *= run.x_scales * (1 / 127) if plan.element.table else run.x_scales
+            sums *= run.x_scales * plan.element.int8_unit if plan.element.table else run.x_scales
         sums *= run.scales
         return sums if run.shifts is None else sums + run.x_sums * run.shifts
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.scales import dynamic_tree, middle_weights
+from jaxquant.formats.scales import decode_scales, dynamic_tree, middle_weights
 
 _TREE_ZERO = 127
 _TREE_DECADES = 7
@@ -27,7 +27,7 @@ def scales_and_shifts(q: QArray) -> tuple[jax.Array, jax.Array | None]:
 def _plain_scales(q: QArray) -> jax.Array:
     """`decode_scales` without its gathers, for which a TPU fetches one element at a time."""
     if q.block_scales is None or q.centre is None:
-        return q.scales.astype(jnp.float32)
+        return decode_scales(q)
     count = math.prod(q.scales.shape[1:])
     units = jnp.repeat(q.block_scales.astype(jnp.float32), min(q.format.double_quant, count), 1)
     return _tree_values(q.scales) * units[:, :count].reshape(q.scales.shape) + q.centre[..., None]

@@ -1,0 +1,69 @@
+"""The scale and offset that span a range of weights."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.elements import E8M0
+from jaxquant.formats.format import Format, element_of
+from jaxquant.formats.scales import round_to
+
+
+def ranges(groups: jax.Array, over: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The least and greatest weight along `over`; NaN if any of them is not finite."""
+    finite = jnp.isfinite(groups).all(over, keepdims=True)
+    low = groups.min(over, keepdims=True, initial=jnp.inf)
+    high = groups.max(over, keepdims=True, initial=-jnp.inf)
+    return jnp.where(finite, low, jnp.nan), jnp.where(finite, high, jnp.nan)
+
+
+def fit(low: jax.Array, high: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:
+    """The float32 scales that span `[low, high]`, and the float offsets if there are any."""
+    element = element_of(fmt)
+    if fmt.offset == "float":
+        offsets = round_to(low, fmt.scale_dtype)
+        floor = jnp.full_like(offsets, jnp.finfo(fmt.scale_dtype).min)
+        offsets = jnp.where(offsets.astype(low.dtype) > low, jnp.nextafter(offsets, floor), offsets)
+        return _step(offsets.astype(low.dtype), high, element.top), offsets
+    if fmt.offset == "int":
+        return _step(jnp.minimum(low, 0), jnp.maximum(high, 0), element.top), None
+    least, most = element.values[0], element.values[-1]
+    if fmt.element == "int8" or least == -most:
+        return jnp.maximum(-low, high) / most, None
+    if not has_signed_scales(fmt):
+        return _covering(low, high, least, most), None
+    # The sign of the scale sends the extreme weight to the end of the range that reaches further.
+    sign = jnp.where((-low >= high) == (-least > most), 1, -1)
+    if element.is_integer:  # With so few levels none may go unused, though the other end may clip.
+        return sign * jnp.maximum(-low, high) / element.middle, None
+    low, high = jnp.where(sign > 0, low, -high), jnp.where(sign > 0, high, -low)
+    return sign * _covering(low, high, least, most), None
+
+
+def zero_points(low: jax.Array, scales: jax.Array, fmt: Format) -> jax.Array:
+    """The level of zero, as a float, in a range that starts at `low`."""
+    position = -jnp.minimum(low, 0) / jnp.where(scales == 0, 1, scales)
+    return jnp.clip(jnp.round(position), 0, element_of(fmt).top)
+
+
+def has_signed_scales(fmt: Format) -> bool:
+    return fmt.scale_dtype != E8M0
+
+
+def slack(fmt: Format) -> float:
+    """A scale that is short by this share of itself clips no weight by more than half a step."""
+    element = element_of(fmt)
+    if element.is_integer:
+        return 0.5 / (element.top if fmt.offset else element.middle)
+    values = element.values
+    half_step = min(values[1] - values[0], values[-1] - values[-2]) / 2
+    return half_step / (element.largest + half_step)
+
+
+def _covering(low: jax.Array, high: jax.Array, least: float, most: float) -> jax.Array:
+    """The least positive scale that clips neither end, of those ends that the levels reach."""
+    below = low / least if least < 0 else 0 * low
+    return jnp.maximum(jnp.maximum(below, high / most if most > 0 else 0), 0)
+
+
+def _step(low: jax.Array, high: jax.Array, steps: int) -> jax.Array:
+    return (high / 2 - low / 2) / (steps / 2)  # Halved, so that the difference cannot overflow.
