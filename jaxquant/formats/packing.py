@@ -55,20 +55,23 @@ def unpack(codes: jax.Array, element: Element) -> jax.Array:
     chunks = width // words_per_chunk(element)
     if element.bits == 8:
         return codes.astype(jnp.int32).reshape(*rows, chunks, CHUNK) + _byte_bias(element)
+    # Each word is broadcast over its chunk, so that XLA's inner loop is a whole chunk long.
+    stacked = codes.astype(jnp.uint32).reshape(*rows, chunks, words_per_chunk(element))
+    place, words = _places(stacked), [stacked[..., i, None] for i in range(stacked.shape[-1])]
     if element.bits != 4:
-        words = codes.reshape(*rows, chunks, element.bits)
-        bits = ((words[..., b, None] >> _places(words) & 1) << b for b in range(element.bits))
+        bits = (jnp.where(word & (1 << place), 1 << b, 0) for b, word in enumerate(words))
         return functools.reduce(jnp.bitwise_or, bits).astype(jnp.int32)
-    words = codes.astype(jnp.int32).reshape(*rows, chunks, 1, WORDS_PER_CHUNK)
-    shifts = 4 * lax.broadcasted_iota(jnp.int32, (*[1] * len(rows), 1, 4, 1), len(rows) + 1)
-    return ((words >> shifts) & 15).reshape(*rows, chunks, CHUNK)
+    a, b, c, d = (low | (high << 16) for low, high in zip(words[::2], words[1::2], strict=True))
+    pair = jnp.where(place & 4, jnp.where(place & 2, d, c), jnp.where(place & 2, b, a))
+    return ((pair >> (16 * (place & 1) + 4 * (place >> 3))) & 15).astype(jnp.int32)
 
 
 def unpack_planes(codes: jax.Array, element: Element) -> list[jax.Array]:
-    """The int32 levels, as `[..., depth / n]` for each of the `n` equal parts of a chunk."""
-    if element.bits != 4:
-        return [lax.collapse(unpack(codes, element), codes.ndim - 1)]
-    return [(codes.astype(jnp.int32) >> 4 * nibble) & 15 for nibble in range(4)]
+    """At 4 or 8 bits, the int32 levels at each place within a word, each shaped as `codes`."""
+    words = codes.astype(jnp.int32)
+    if element.bits == 8:
+        return [words + _byte_bias(element)]
+    return [(words >> 4 * nibble) & 15 for nibble in range(4)]
 
 
 def _byte_bias(element: Element) -> int:

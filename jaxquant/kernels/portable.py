@@ -74,8 +74,8 @@ def _with_rounded_table(q: QArray) -> QArray:
     return dataclasses.replace(q, format=dataclasses.replace(q.format, element=table))
 
 
-def _dot(x: jax.Array, q: QArray, product: Product) -> jax.Array:
-    w = lax.collapse(decode(q), 1).astype(x.dtype)
+def _dot(x: jax.Array, chunks: jax.Array, product: Product) -> jax.Array:
+    w = lax.collapse(chunks, 1).astype(x.dtype)
     axes = (((1,), (0 if product.transposed else 1,)), ((), ()))
     return lax.dot_general(x, w, axes, preferred_element_type=jnp.float32)
 
@@ -84,7 +84,7 @@ def _at_once(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     """On accelerators XLA can fuse the decoding into the dot."""
     if x.dtype == jnp.float16 and q.dtype != jnp.float16:
         x = x.astype(jnp.float32)  # The weights may lie outside float16's range.
-    return _dot(x, q, product)
+    return _dot(x, decode(q), product)
 
 
 def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
@@ -92,11 +92,16 @@ def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     x = x.astype(jnp.float32)
     rows = row_count(x)
     weights = tile_weights(rows, q)
+
+    def dot(x: jax.Array, tile: QArray) -> jax.Array:
+        # Fused with the reshape, decoding would divide each index and not be vectorized.
+        return _dot(x, lax.optimization_barrier(decode(tile)), product)
+
     if product.transposed:
-        return sum_tiles(lambda tile, part: _dot(part.T, tile, product), q, weights, x.T)
+        return sum_tiles(lambda tile, part: dot(part.T, tile), q, weights, x.T)
     if _is_gemv(rows, q, product):
         return map_tiles(lambda tile: _gemv(x, tile), q, weights // rows).T
-    return map_tiles(lambda tile: _dot(x, tile, product).T, q, weights).T
+    return map_tiles(lambda tile: dot(x, tile).T, q, weights).T
 
 
 def row_count(x: jax.Array) -> int:
@@ -112,7 +117,8 @@ def tile_weights(rows: int, q: QArray) -> int:
 
 
 def _is_gemv(rows: int, q: QArray, product: Product) -> bool:
-    return rows <= _GEMV_ROWS and not product.transposed and groups_fill_chunks(q)
+    has_planes = element_of(q.format).bits in (4, 8)
+    return rows <= _GEMV_ROWS and not product.transposed and has_planes and groups_fill_chunks(q)
 
 
 def _gemv(x: jax.Array, q: QArray) -> jax.Array:
