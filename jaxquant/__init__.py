@@ -1,10 +1,11 @@
 """Make an ordinary JAX model smaller and faster without rewriting it."""
 
-from jaxquant import optim
+from jaxquant import lora, optim
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.fake_quantize import fake_quantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.quantize import fake_quantize, quantize
+from jaxquant.formats.quantize import quantize
 from jaxquant.formats.tree_shardings import shardings
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
@@ -22,6 +23,7 @@ __all__ = [
     "dequantize",
     "explain",
     "fake_quantize",
+    "lora",
     "matmul",
     "optim",
     "quantize",

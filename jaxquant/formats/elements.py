@@ -55,6 +55,10 @@ class Element:
         """The largest magnitude among `values`."""
         return max(-self.values[0], self.values[-1])
 
+    @property
+    def is_symmetric(self) -> bool:
+        return self.values == tuple(-value for value in reversed(self.values))
+
     @functools.cached_property
     def int8_unit(self) -> float:
         """What int8 compute rounds a table to: the finest exact step, or 1/127 of the largest."""

@@ -1,7 +1,9 @@
 """The steps from a float array to a `QArray`: groups, scales, levels and packing."""
 
 import dataclasses
+import functools
 import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,9 @@ from jax import lax
 from jaxquant.formats.elements import E4M3, E8M0
 from jaxquant.formats.fit import fit, ranges, slack, zero_points
 from jaxquant.formats.format import Format, element_of, group_length, has_byte_scales
+from jaxquant.formats.gptq import compensated_levels
 from jaxquant.formats.levels import nearest_levels
-from jaxquant.formats.packing import CHUNK, merge_groups, pack, split_groups
+from jaxquant.formats.packing import CHUNK, merge_groups, pack, resize, split_groups
 from jaxquant.formats.placement import with_whole_rows
 from jaxquant.formats.qarray import Layout, QArray, stack_ndim
 from jaxquant.formats.scales import (
@@ -21,9 +24,20 @@ from jaxquant.formats.scales import (
     round_to_e4m3,
     round_to_e8m0,
 )
+from jaxquant.formats.search import Grid, best_bytes, best_grid, guessed_energy, weighted_error
+
+Method = Literal["absmax", "search", "gptq"]
 
 
-def encode(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int) -> QArray:
+def encode(
+    w: jax.Array,
+    moments: jax.Array | None,
+    fmt: Format,
+    axes: tuple[int, ...],
+    batch_dims: int,
+    method: Method,
+) -> QArray:
+    """`moments` are the inputs' `[*stack, depth, depth]` for GPTQ, and else that diagonal."""
     kept = [a for a in range(w.ndim) if a not in axes]
     depth = math.prod(w.shape[a] for a in axes)
     rows = w.transpose(*kept, *axes).reshape(*(w.shape[a] for a in kept), depth)
@@ -38,17 +52,41 @@ def encode(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int) ->
 
     over = tuple(range(batch_dims if fmt.group_size == "tensor" else groups.ndim - 1, groups.ndim))
     low, high = (a[..., 0] for a in ranges(groups, over))
-    wanted, offsets = fit(low, high, fmt)
+    grid = Grid(*fit(low, high, fmt), low)
+    if searches := method != "absmax" and w.size > 0:
+        energy = guessed_energy(rows, batch_dims) if moments is None else moments
+        energy = jnp.diagonal(energy, 0, -2, -1) if energy.ndim > batch_dims + 1 else energy
+        error = weighted_error(groups, energy, jnp.maximum(-low, high), over, fmt)
+        grid = best_grid(grid, high, error, fmt)
+    q = _store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, w.dtype, layout))
+    if searches and has_byte_scales(fmt):
+        q = best_bytes(q, grid, error)
+
     # The codes are chosen last, against the scales as they will be decoded.
-    q = _store_scales(QArray(rows, wanted, offsets, None, None, fmt, w.dtype, layout))
     scales = decode_scales(q)
     if fmt.offset == "int":
-        q = dataclasses.replace(q, offsets=zero_points(low, scales, fmt).astype(jnp.uint8))
-    scales, offsets = jax.tree.map(lambda a: a.astype(jnp.float32)[..., None], (scales, q.offsets))
-    levels = merge_groups(nearest_levels(groups, scales, offsets, fmt), depth + layout.padding)
+        q = dataclasses.replace(q, offsets=zero_points(grid.low, scales, fmt).astype(jnp.uint8))
+    offsets = None if q.offsets is None else q.offsets.astype(jnp.float32)
+    if method == "gptq" and moments is not None:
+        levels = resize(_gptq_levels(rows, scales, offsets, moments, fmt), depth + layout.padding)
+    else:
+        scales, offsets = jax.tree.map(lambda a: a[..., None], (scales, offsets))
+        levels = merge_groups(nearest_levels(groups, scales, offsets, fmt), depth + layout.padding)
     if layout.padding:  # As `shardings` has it: under `shard_map`, each shard would seem padded.
         levels = with_whole_rows(levels)
     return dataclasses.replace(q, codes=pack(levels, element_of(fmt)))
+
+
+def _gptq_levels(
+    rows: jax.Array, scales: jax.Array, offsets: Any, moments: jax.Array, fmt: Format
+) -> jax.Array:
+    """One matrix of the stack at a time."""
+    count = math.prod(moments.shape[:-2])
+    matrices = jax.tree.map(
+        lambda a: a.reshape(count, -1, a.shape[-1]), (rows, scales, offsets, moments)
+    )
+    per_matrix = functools.partial(compensated_levels, fmt=fmt)
+    return lax.map(lambda parts: per_matrix(*parts), matrices).reshape(rows.shape)
 
 
 def _store_scales(q: QArray) -> QArray:

@@ -1,6 +1,7 @@
 """Gives a result the sharding of the float array that it was made from."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import lax
@@ -36,15 +37,16 @@ def in_device_memory(w: jax.Array) -> jax.Array:
     return w if jax.typeof(w).memory_space == device else jax.device_put(w, device)
 
 
-def typed_like(fn: Callable[[jax.Array], QArray], w: jax.Array) -> QArray:
-    """`fn(w)`, with leaves that are sharded over explicit mesh axes as `w` is."""
+def typed_like(fn: Callable[..., QArray], w: jax.Array, *others: Any) -> QArray:
+    """`fn(w, *others)`, with leaves that are sharded over explicit mesh axes as `w` is."""
     mesh = explicit_mesh(w)
     if mesh is None:
-        return fn(w)
+        return fn(w, *others)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        shapes = jax.eval_shape(fn, jax.ShapeDtypeStruct(w.shape, w.dtype))
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, *others))
+        shapes = jax.eval_shape(fn, *types)
     specs = fitted_specs(shapes, jax.typeof(w).sharding.spec, mesh.shape)
-    return with_result_sharding(fn, specs, w)
+    return with_result_sharding(fn, specs, w, *others)
 
 
 def with_whole_rows(a: jax.Array) -> jax.Array:

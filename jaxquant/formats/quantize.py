@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.encode import encode
+from jaxquant.formats.encode import Method, encode
 from jaxquant.formats.format import (
     Format,
     as_format,
@@ -20,10 +19,11 @@ from jaxquant.formats.format import (
 from jaxquant.formats.placement import (
     in_device_memory,
     keep_sharding,
-    placed_like,
     typed_like,
 )
 from jaxquant.formats.qarray import QArray
+
+UNCALIBRATED_METHODS = ("absmax", "search")
 
 
 def quantize(
@@ -32,6 +32,7 @@ def quantize(
     *,
     axis: int | Sequence[int] | None = None,
     batch_dims: int | None = None,
+    method: Literal["absmax", "search"] = "absmax",
 ) -> QArray:
     """Quantizes one array. A NaN or infinity makes its whole group decode as NaN.
 
@@ -44,8 +45,11 @@ def quantize(
         By default, the axis that `x @ w` contracts.
       batch_dims: how many leading axes only stack matrices, which then share no scales.
         By default, those before both `axis` and the last two.
+      method: `"absmax"` spans each group's range. `"search"` tries some twenty scales and offsets
+        for each group, and keeps the one with the least error.
     """
-    return keep_sharding("w", quantize_anywhere(w, format, axis, batch_dims), w)
+    check_method(method, UNCALIBRATED_METHODS)
+    return keep_sharding("w", quantize_anywhere(w, format, axis, batch_dims, method), w)
 
 
 def quantize_anywhere(
@@ -53,8 +57,10 @@ def quantize_anywhere(
     format: Format | str,
     axis: int | Sequence[int] | None,
     batch_dims: int | None,
+    method: Method,
+    moments: np.ndarray | None = None,
 ) -> QArray:
-    """`quantize`, leaving the result wherever the compiler puts it."""
+    """`quantize`, leaving the result wherever the compiler puts it. See `encode` for `moments`."""
     if isinstance(w, QArray):
         raise TypeError(
             f"w is already quantized: {w}. To change its format, `dequantize` it first."
@@ -67,24 +73,15 @@ def quantize_anywhere(
     float_dtype("w.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(w)))
     w = jnp.asarray(w)
     axes = _checked_axes(axis, w.shape)
-    return _quantize(in_device_memory(w), fmt, axes, _checked_batch_dims(batch_dims, axes, w.shape))
+    batch_dims = _checked_batch_dims(batch_dims, axes, w.shape)
+    return _quantize(in_device_memory(w), moments, fmt, axes, batch_dims, method)
 
 
-def fake_quantize(
-    w: ArrayLike,
-    format: Format | str,
-    *,
-    axis: int | Sequence[int] | None = None,
-    batch_dims: int | None = None,
-) -> jax.Array:
-    """Returns `dequantize(quantize(w, ...))`, with the gradient of the identity."""
-
-    @jax.custom_jvp
-    def round_trip(w: ArrayLike) -> jax.Array:
-        return placed_like(dequantize(quantize_anywhere(w, format, axis, batch_dims)), w)
-
-    round_trip.defjvp(lambda primals, tangents: (round_trip(*primals), tangents[0]))
-    return round_trip(w)
+def check_method(method: Any, allowed: Sequence[str]) -> None:
+    if isinstance(method, str) and method in allowed:
+        return
+    advice = " 'gptq' needs a model's inputs, so use `quantize_params`." * (method == "gptq")
+    raise ValueError(f"method={method!r} is not allowed; use one of {list(allowed)}.{advice}")
 
 
 def _checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -128,6 +125,11 @@ def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize(w: jax.Array, fmt: Format, axes: tuple[int, ...], batch_dims: int) -> QArray:
-    return typed_like(lambda w: encode(_without_gradient(w), fmt, axes, batch_dims), w)
+@functools.partial(jax.jit, static_argnames=("fmt", "axes", "batch_dims", "method"))
+def _quantize(
+    w: jax.Array, moments: Any, fmt: Format, axes: tuple[int, ...], batch_dims: int, method: Method
+) -> QArray:
+    def run(w: jax.Array, moments: Any) -> QArray:
+        return encode(_without_gradient(w), moments, fmt, axes, batch_dims, method)
+
+    return typed_like(run, w, moments)

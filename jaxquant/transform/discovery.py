@@ -6,7 +6,7 @@ It runs the interpreter that `quantized` runs, on shapes alone, so the two canno
 import collections
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -86,7 +86,8 @@ class _Probe(Weight):
         axes = {factor.axis for factor in self.axes.factors[axis]}
         return dataclasses.replace(self, stacked=self.stacked | axes)
 
-    def note_contraction(self, contracted: Sequence[int], batch: Sequence[int]) -> None:
+    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
+        (_, contracted), (_, batch) = dimensions
         sources = frozenset(factor.axis for factor in self.axes.of(contracted))
         if sources:
             self.log.add(sources, self.stacked | {factor.axis for factor in self.axes.of(batch)})

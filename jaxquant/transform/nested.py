@@ -124,12 +124,19 @@ def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
 def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     mesh = eqn.params["mesh"]
 
+    def typed(leaf: jax.Array, spec: Any) -> jax.Array:
+        if set(mesh.explicit_axes) != set(mesh.axis_names):
+            return leaf
+        return jax.sharding.reshard(leaf, NamedSharding(mesh, spec))
+
     def as_sharded(value: Any, spec: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
         if isinstance(value, Weight):
             weight = value.separable(spec)
             if sharded := weight.shard(spec, mesh.shape):
                 specs, axes = sharded
-                return weight.source, specs, lambda part: weight.with_source(part).with_axes(axes)
+                # Only the float weight's type is known to match, and not that of an adapter.
+                source = jax.tree.map(typed, weight.source, specs)
+                return source, specs, lambda part: weight.with_source(part).with_axes(axes)
         return values_of(value), spec, lambda part: part
 
     operands, specs, rebuilds = zip(*map(as_sharded, args, eqn.params["in_specs"]), strict=True)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -17,15 +16,8 @@ from jaxquant.kernels.interface import Epilogue
 from jaxquant.ops.contraction import Contraction, plan
 from jaxquant.ops.options import Options
 from jaxquant.ops.product import quantized_product
-from jaxquant.transform.axes import in_source_order, rearrange
+from jaxquant.transform.axes import arrange_inputs, in_source_order, rearrange
 from jaxquant.transform.weight import Multiplier, Weight, static
-
-
-class _Row(NamedTuple):
-    """An axis of the other operand that the product keeps."""
-
-    axis: int
-    size: int
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +32,7 @@ class PackedWeight(Weight):
     def can_select(self, source_axis: int) -> bool:
         return source_axis + self.source.ndim in kept_axes(self.source)
 
-    def select_source(self, source_axis: int, selector: Selector) -> QArray:
+    def select_source(self, source_axis: int, selector: Selector) -> Any:
         return select(self.source, source_axis + self.source.ndim, selector)
 
     def is_stacked(self) -> bool:
@@ -58,9 +50,16 @@ class PackedWeight(Weight):
         inner, shared = self.axes.source_axes(contracted), self.axes.source_axes(batch)
         if inner is None or shared is None:
             return None
-        q = self.source
-        contraction = plan(q, [a + q.ndim for a in inner], [a + q.ndim for a in shared])
+        ndim = self.source.ndim
+        contraction = self.plan([a + ndim for a in inner], [a + ndim for a in shared])
         return None if contraction is None else functools.partial(_dot_general, contraction)
+
+    def plan(self, contracted: Sequence[int], batch: Sequence[int]) -> Contraction | None:
+        return plan(self.source, contracted, batch)
+
+    def product(self, x: jax.Array, contraction: Contraction, dtype: np.dtype) -> jax.Array:
+        """From `x[*batch, *rows, inner]` to `[*batch, *rows, outer]`."""
+        return quantized_product(x, self.source, contraction, self.options, Epilogue(dtype))
 
 
 def _dot_general(
@@ -71,31 +70,22 @@ def _dot_general(
     weight_first: bool,
     dtype: np.dtype,
 ) -> jax.Array:
-    (x_contracted, contracted), (x_batch, batch) = dimensions
-    q, axes = weight.source, weight.axes
+    (_, contracted), (_, batch) = dimensions
+    axes = weight.axes
     stored_batch, inner, outer = (
-        in_source_order(axes.all(), [axis - q.ndim for axis in part])
+        [axis - weight.source.ndim for axis in part]
         for part in (contraction.batch, contraction.inner, contraction.outer)
     )
-
     # Only the activations are rearranged, into the order in which the weight is stored.
-    paired = dict(zip((*x_contracted, *x_batch), (*contracted, *batch), strict=True))
-    rows = [_Row(axis, size) for axis, size in enumerate(x.shape) if axis not in paired]
-    given = [
-        piece
-        for axis, size in enumerate(x.shape)
-        for piece in (axes.factors[paired[axis]] if axis in paired else [_Row(axis, size)])
-    ]
-    row_shape = [row.size for row in rows]
-    shape = [*(q.shape[a] for a in contraction.batch), *row_shape, math.prod(f.size for f in inner)]
-    x = rearrange(x, given, [*stored_batch, *rows, *inner], shape)
-    y = quantized_product(x, q, contraction, weight.options, Epilogue(dtype))
+    x, rows = arrange_inputs(x, dimensions, axes, stored_batch, inner)
+    y = weight.product(x, contraction, dtype)
 
-    free = [axis for axis in range(len(weight.shape)) if axis not in paired.values()]
+    free = [axis for axis in range(len(weight.shape)) if axis not in (*contracted, *batch)]
     sides: list[tuple[Any, list[int]]] = [
-        (rows, row_shape),
+        (rows, [row.size for row in rows]),
         (axes.of(free), [weight.shape[axis] for axis in free]),
     ]
     (first, first_shape), (second, second_shape) = sides[::-1] if weight_first else sides
     shape = [*(weight.shape[axis] for axis in batch), *first_shape, *second_shape]
-    return rearrange(y, [*stored_batch, *rows, *outer], [*axes.of(batch), *first, *second], shape)
+    leading, trailing = (in_source_order(axes.all(), part) for part in (stored_batch, outer))
+    return rearrange(y, [*leading, *rows, *trailing], [*axes.of(batch), *first, *second], shape)

@@ -9,10 +9,11 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.ops.options import Compute, Options, check_options, checked_options
+from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.packed import PackedWeight
-from jaxquant.transform.tracing import trace
+from jaxquant.transform.tracing import stands_for_array, trace
 from jaxquant.transform.weight import values_of
 
 
@@ -22,7 +23,8 @@ def quantized(
     """Returns a function like `fn` that accepts a `QArray` wherever `fn` takes a float array.
 
     Products with a quantized weight run on the kernels, and lookups decode only the rows that they
-    take. Any other use dequantizes the weight. Wrap the result in `jax.jit` for speed.
+    take. Any other use dequantizes the weight. It also takes what `lora.attach` returns. Wrap the
+    result in `jax.jit` for speed.
 
     Args:
       fn: any JAX function. Only arrays are traced; other arguments reach it as they are.
@@ -51,8 +53,11 @@ def quantized(
 
 
 def _as_operand(array: Any, options: Options) -> Any:
-    if not is_qarray(array) or not array.size:
-        return dequantize(array)
-    if element_of(array.format).float8 is not None:
+    is_adapted = isinstance(array, Adapted)
+    base = array.base if is_adapted else array
+    if not stands_for_array(array) or not array.size:
+        return dequantize(base)
+    if is_qarray(base) and element_of(base.format).float8 is not None:
         options = dataclasses.replace(options, compute=None)
-    return PackedWeight(array, AxisMap.identity(array.shape), (), options)
+    kind = AdaptedWeight if is_adapted else PackedWeight
+    return kind(array, AxisMap.identity(array.shape), (), options)

@@ -37,14 +37,18 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
     contracted, batch = eqn.params["dimension_numbers"]
     operands = lhs, rhs
     sides = [side for side in (1, 0) if isinstance(operands[side], Weight)]
+
+    def dimensions_of(side: int) -> Any:
+        return (contracted[1 - side], contracted[side]), (batch[1 - side], batch[side])
+
     for side in sides:
-        operands[side].note_contraction(contracted[side], batch[side])
+        inputs = functools.partial(values_of, operands[1 - side])
+        operands[side].note_product(dimensions_of(side), inputs)
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     if any(aval.dtype not in FLOAT_DTYPES for aval in avals):
         return None
     for side in sides:
-        weight, other = operands[side], 1 - side
-        dimensions = (contracted[other], contracted[side]), (batch[other], batch[side])
+        weight, other, dimensions = operands[side], 1 - side, dimensions_of(side)
         if multiplier := weight.multiplier(contracted[side], batch[side]):
             multiply = functools.partial(
                 multiplier, dimensions=dimensions, weight_first=side == 0, dtype=avals[-1].dtype
@@ -53,9 +57,21 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
     return None
 
 
-def _convolution(eqn: JaxprEqn, _: Any, kernel: Any) -> None:
-    if isinstance(kernel, Weight):
-        kernel.note_contraction(eqn.params["dimension_numbers"].rhs_spec[1:], ())
+def _convolution(eqn: JaxprEqn, image: Any, kernel: Any) -> None:
+    if not isinstance(kernel, Weight):
+        return
+    numbers = eqn.params["dimension_numbers"]
+    contracted = numbers.rhs_spec[1:]
+    sizes = [kernel.shape[axis] for axis in contracted]
+
+    def patches() -> jax.Array:
+        """`[positions, features, *window]`, with each group of features as further positions."""
+        names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
+        options = {name: eqn.params[name] for name in names}
+        found = lax.conv_general_dilated_patches(values_of(image), sizes[1:], **options)
+        return jnp.moveaxis(found, numbers.out_spec[1], -1).reshape(-1, *sizes)
+
+    kernel.note_product(((range(1, len(sizes) + 1), contracted), ((), ())), patches)
 
 
 def _transpose(eqn: JaxprEqn, weight: Weight) -> Weight:

@@ -11,17 +11,22 @@ from jaxquant.formats.explicit import float_type
 from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.validate import validate
+from jaxquant.transform.adapted import Adapted
+
+
+def stands_for_array(value: Any) -> bool:
+    return isinstance(value, QArray | Adapted)
 
 
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUmM"
-    return isinstance(leaf, jax.Array | QArray | jax.ShapeDtypeStruct | jax.Ref)
+    return isinstance(leaf, jax.Array | QArray | Adapted | jax.ShapeDtypeStruct | jax.Ref)
 
 
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """The arrays of a tree, and a function that rebuilds the tree around other arrays."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_qarray)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=stands_for_array)
     count = len(leaves)
     others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
 
@@ -36,14 +41,17 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
 @dataclasses.dataclass(frozen=True)
 class Traced:
     jaxpr: Any
-    arrays: list[Any]  # The jaxpr's operands, with each QArray where it takes a float array.
+    arrays: list[
+        Any
+    ]  # The jaxpr's operands, with a QArray or `Adapted` where it takes a float array.
     rebuild_result: Callable[[Any], Any]
     lost_updates: list[str]  # Paths of arguments that the function changed and did not return.
 
 
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     arrays, rebuild = split_arrays({"args": args, "kwargs": kwargs})
-    for q in filter(is_qarray, arrays):
+    bases: list[Any] = [a.base if isinstance(a, Adapted) else a for a in arrays]
+    for q in filter(is_qarray, bases):
         validate(q)
     found: dict[str, Any] = {}
 
@@ -58,5 +66,5 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         ]
         return results
 
-    jaxpr = jax.make_jaxpr(on_arrays)(*(float_type(a) if is_qarray(a) else a for a in arrays))
+    jaxpr = jax.make_jaxpr(on_arrays)(*(float_type(a) if is_qarray(a) else a for a in bases))
     return Traced(jaxpr, arrays, **found)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import shard_count
@@ -59,8 +60,8 @@ class Weight(abc.ABC):
         """What computes a product over these axes without `values`."""
         return None
 
-    def note_contraction(self, contracted: Sequence[int], batch: Sequence[int]) -> None:
-        """Is told of each product or convolution over these axes, whoever computes it."""
+    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
+        """Is told of each product or convolution, as a `dot_general` of `inputs()` and this."""
         return None
 
     def indexed(self, axis: int) -> Self:
@@ -140,3 +141,15 @@ class Weight(abc.ABC):
 
 def values_of(value: Any) -> Any:
     return value.values() if isinstance(value, Weight) else value
+
+
+def select_unless_broadcast(arrays: Any, axis: int, selector: Selector) -> Any:
+    """Selects from each array, but those whose `axis` is 1 because they are the same along it."""
+    return jax.tree.map(lambda a: selector(a, axis) if a.shape[axis] > 1 else a, arrays)
+
+
+def specs_unless_broadcast(arrays: Any, spec: Sequence[Any]) -> Any:
+    def fit(a: jax.Array) -> PartitionSpec:
+        return PartitionSpec(*(e if n > 1 else None for e, n in zip(spec, a.shape, strict=False)))
+
+    return jax.tree.map(fit, arrays)

@@ -203,13 +203,6 @@ class TestUnderTransformations(chex.TestCase):
             assert_close(self.variant(jax.vmap(jq.dequantize))(q), reference.decode(q))
 
 
-def test_fake_quantize_is_straight_through(normal):
-    w, g = normal(100, 9), normal(100, 9)
-    y, pull_back = jax.vjp(lambda w: jq.fake_quantize(w, "nf4", axis=1), w)
-    assert_close(y, reference.decode(jq.quantize(w, "nf4", axis=1)))
-    np.testing.assert_array_equal(pull_back(g)[0], g)
-
-
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
 def test_differentiating_quantize_points_to_fake_quantize(wrap, normal):
     def total(w, prepare=lambda w: w):

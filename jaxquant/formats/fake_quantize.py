@@ -1,0 +1,69 @@
+"""`fake_quantize`, for quantization-aware training."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import Format
+from jaxquant.formats.paths import path_name
+from jaxquant.formats.placement import placed_like
+from jaxquant.formats.qarray import QArray, grouped_axes, is_qarray, stack_ndim
+from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
+
+
+def fake_quantize(
+    w: Any,
+    format: Format | str | None = None,
+    *,
+    axis: int | Sequence[int] | None = None,
+    batch_dims: int | None = None,
+    method: Literal["absmax", "search"] = "absmax",
+    like: Any = None,
+) -> Any:
+    """Returns `dequantize(quantize(w, ...))`, with the gradient of the identity.
+
+    Args:
+      w: an array; or with `like`, a whole tree.
+      format, axis, batch_dims, method: as in `quantize`.
+      like: a tree like `w`, as `quantize_params` returns it. Each leaf for which it has a `QArray`
+        takes that one's format and axes, and the others are returned as they are. Its values are
+        not read, so it may come from `jax.eval_shape`.
+    """
+    check_method(method, UNCALIBRATED_METHODS)
+    if like is None:
+        if format is None:
+            raise TypeError("fake_quantize needs a format for one array, or like= for a tree.")
+        return _straight_through(w, format, axis, batch_dims, method)
+    if any(option is not None for option in (format, axis, batch_dims)):
+        raise TypeError("like= gives each leaf its format, axis and batch_dims; leave those out.")
+
+    leaves, structure = jax.tree.flatten_with_path(w, is_leaf=is_qarray)
+    models = {p: q for p, q in jax.tree.leaves_with_path(like, is_leaf=is_qarray) if is_qarray(q)}
+    if not models:
+        raise ValueError("like holds no QArray; pass what `quantize_params` returned.")
+    if missing := models.keys() - dict(leaves).keys():
+        raise ValueError(f"like has QArrays at {sorted(map(path_name, missing))}, which w lacks.")
+
+    def as_model(path: Any, leaf: Any, q: QArray) -> jax.Array:
+        if is_qarray(leaf) or jnp.shape(leaf) != q.shape:
+            found = leaf if is_qarray(leaf) else f"shape {jnp.shape(leaf)}"
+            raise ValueError(
+                f"At {path_name(path)!r}, w has {found}, not floats of shape {q.shape}."
+            )
+        return _straight_through(leaf, q.format, grouped_axes(q) or None, stack_ndim(q), method)
+
+    results = [as_model(p, a, models[p]) if p in models else a for p, a in leaves]
+    return jax.tree.unflatten(structure, results)
+
+
+def _straight_through(w: ArrayLike, *options: Any) -> jax.Array:
+    @jax.custom_jvp
+    def round_trip(w: ArrayLike) -> jax.Array:
+        return placed_like(dequantize(quantize_anywhere(w, *options)), w)
+
+    round_trip.defjvp(lambda primals, tangents: (round_trip(*primals), tangents[0]))
+    return round_trip(w)

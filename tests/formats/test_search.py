@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import Format
+from tests import reference
+from tests.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, f64, relative_error
+
+
+def error_of(w, fmt, method):
+    return relative_error(reference.decode(jq.quantize(w, fmt, method=method)), w)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "most"),
+    [
+        (Format("int2"), 0.95),
+        (Format("int4"), 0.97),
+        (Format("nf4", double_quant=True), 0.96),
+        (Format("nvfp4"), 0.92),
+        (FORMATS[1], 0.98),
+        (FORMATS[2], 0.99),
+        (FORMATS[3], 0.98),
+        (FORMATS[4], 0.9),
+        (TABLE_FORMATS[0], 1.001),  # Few powers of two come into question.
+        (JNP_FORMATS[6], 0.98),
+    ],
+    ids=str,
+)
+def test_search_lowers_the_error_and_keeps_the_edge_cases(fmt, most, normal):
+    w = normal(200, 48)
+    usual = error_of(w, fmt, "search")
+    assert usual < most * error_of(w, fmt, "absmax")
+    if fmt.scale_dtype != np.float16:
+        for magnitude in np.float32([2.0**-100, 2.0**100]):
+            assert error_of(w * magnitude, fmt, "search") == pytest.approx(usual, rel=0.02)
+    w[:, 1] = 0
+    assert not reference.decode(jq.quantize(w, fmt, method="search"))[:, 1].any()
+    w[0, 0] = np.inf
+    assert np.isnan(jq.dequantize(jq.quantize(w, fmt, method="search"))[0, 0])
+
+
+def test_search_comes_close_to_the_best_of_all_scales(normal):
+    w = f64(normal(64, 40))
+    squares = (w**2 / (w**2).mean(0)).sum(1, keepdims=True)
+    importance = np.sqrt(w**2 + (w**2).mean(0)) / (squares + 32)
+    magnitudes = np.abs(w).max(0) * np.linspace(0.5, 1.5, 400)[:, None, None]
+    scales = np.concatenate([magnitudes, -magnitudes])
+    nearest = np.abs((w / scales)[..., None] - reference.NF4).argmin(-1)
+    best = (importance * (reference.NF4[nearest] * scales - w) ** 2).sum(1).min(0)
+    q = jq.quantize(w.astype(np.float32), "nf4", method="search")
+    assert (importance * (reference.decode(q) - w) ** 2).sum() < 1.03 * best.sum()
+    assert {-1, 1} == set(np.sign(reference.scales_of(q)).ravel())
+
+
+@pytest.mark.parametrize("shape", [(), (0, 5), (40, 0), (2, 3, 40, 5)], ids=str)
+def test_any_shape(shape):
+    w = np.full(shape, 0.5, np.float32)
+    reference.assert_close(jq.dequantize(jq.quantize(w, "int4", method="search")), w)
+
+
+@pytest.mark.parametrize(("method", "message"), [("gptq", "quantize_params"), ("mse", "'search'")])
+@pytest.mark.parametrize("call", [jq.quantize, jq.fake_quantize])
+def test_other_methods_are_refused(call, method, message):
+    with pytest.raises(ValueError, match=f"method='{method}'.*{message}"):
+        call(np.ones(4), "int4", method=method)

@@ -1,0 +1,222 @@
+"""`method="gptq"`, and `method="search"` with calibration."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import jaxquant as jq
+from jaxquant import Format
+from jaxquant.formats.gptq import compensated_levels
+from jaxquant.transform import calibration
+from jaxquant.transform.discovery import find_uses
+from jaxquant.transform.tracing import trace
+from tests import reference
+from tests.reference import FORMATS, JNP_FORMATS, assert_close, f64, relative_error
+from tests.transform import test_sharded_model as sharded
+from tests.transform.test_nested import NESTED, layer, scan_layers
+from tests.transform.test_products import PRODUCTS
+
+
+def linear(w, x):
+    return x @ w
+
+
+@pytest.fixture
+def correlated(normal):
+    """Draws rows of 100 inputs, which are of unequal size and mostly vary together."""
+    mixing, sizes = normal(10, 100), np.exp(normal(100))
+    return lambda rows: (normal(rows, 10) @ mixing + normal(rows, 100) / 2) * sizes
+
+
+def output_error(w, x, fmt, method, data=None):
+    batches = None if data is None else [(data,)]
+    q = jq.quantize_params(linear, w, x, format=fmt, method=method, calibration=batches)
+    return relative_error(f64(x) @ reference.decode(q), f64(x) @ w)
+
+
+def test_the_levels_are_those_of_the_published_algorithm(correlated, normal):
+    w, x = f64(normal(20, 100)), f64(correlated(400))
+    moments, scales = x.T @ x + 100 * np.eye(100), np.abs(normal(20, 2)) / 9 + 0.3
+    order, want, rest = np.argsort(-np.diag(moments)), np.zeros(w.shape), w.copy()
+    inverse = np.linalg.inv(moments)
+    for k in order:
+        scale = scales[:, k // 64]
+        want[:, k] = np.clip(np.round(rest[:, k] / scale), -8, 7)
+        rest -= np.outer(rest[:, k] - want[:, k] * scale, inverse[k] / inverse[k, k])
+        inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    w, scales, moments = (jnp.float32(a) for a in (w, scales, moments))
+    levels = compensated_levels(w, scales, None, moments, Format("int4"))
+    np.testing.assert_array_equal(levels - 8, want)
+
+
+@pytest.mark.parametrize("fmt", [*FORMATS[2:5], FORMATS[7], *JNP_FORMATS[-2:]], ids=str)
+def test_gptq_lowers_the_error_on_new_inputs(fmt, correlated, normal):
+    w, data, x = normal(100, 24), correlated(1000), correlated(1000)
+    assert output_error(w, x, fmt, "gptq", data) < 0.6 * output_error(w, x, fmt, "absmax")
+
+
+def test_calibration_steers_the_search(correlated, normal):
+    w, data, x = normal(100, 24), correlated(1000), correlated(1000)
+    assert output_error(w, x, "nf4", "search", data) < 0.9 * output_error(w, x, "nf4", "search")
+
+
+@pytest.mark.parametrize("flaw", ["one row", "dead inputs", "all zero", "one input huge", "tiny"])
+def test_poor_data_does_no_harm(flaw, normal):
+    w, data, x = normal(100, 24), normal(1000, 100), normal(1000, 100)
+    data = {
+        "one row": data[:1],
+        "dead inputs": data * (np.arange(100) % 3 > 0)[None],
+        "all zero": 0 * data,
+        "one input huge": data * np.float32([[1e6] + [1] * 99]),
+        "tiny": data * np.float32(1e-18),
+    }[flaw]
+    assert output_error(w, x, "nf4", "gptq", data) < 1.15 * output_error(w, x, "nf4", "absmax")
+
+
+def test_a_nan_weight_spoils_only_its_group(correlated, normal):
+    w, x = normal(100, 24), correlated(1000)
+    w[70, 0] = np.nan
+    q = jq.quantize_params(linear, w, x, format="nf4", method="gptq", calibration=[(x,)])
+    decoded = np.asarray(jq.dequantize(q))
+    assert np.isnan(decoded[64:, 0]).all()
+    assert relative_error(decoded[:64, 0], w[:64, 0]) < 0.25
+
+
+def moments_of(fn, w, *batches, full=True):
+    use = find_uses(trace(fn, (w, batches[0]), {}), [0])
+    ((_, found),) = calibration.input_moments(fn, w, [(x,) for x in batches], use, full)
+    return found, use[0]
+
+
+def assert_moments_give_the_output(fn, w, x):
+    """For a function that is linear in `w`, `|fn(w)|^2` is the sum of `w.T @ moments @ w`."""
+    found, use = moments_of(fn, w, x)
+    rows = np.moveaxis(f64(w), use.axis, range(-len(use.axis), 0))
+    rows = rows.reshape(*w.shape[: use.batch_dims], -1, found.sums.shape[-1])
+    want = sum(np.square(f64(y)).sum() for y in jax.tree.leaves(jax.jit(fn)(w, x)))
+    assert_close((rows @ f64(found.sums) * rows).sum(), want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("plain", "transposed", "weight first", "vmapped", "merged inputs", "shuffled inputs"),
+        *("Fortran order", "unit axes", "traced index", "stack of stacks", "routed experts"),
+        "vmapped routing",
+    ],
+)
+def test_inputs_are_collected_in_the_stored_order(name, normal):
+    fn, w_shape, x_shape, *_ = PRODUCTS[name]
+    x = normal(*x_shape) if "rout" not in name else normal(9, 40)  # More tokens than experts.
+    assert_moments_give_the_output(fn, normal(*w_shape), x)
+
+
+def test_each_expert_has_its_own_inputs(normal):
+    experts = functools.partial(jnp.einsum, "ekn,tek->ten")
+    assert_moments_give_the_output(experts, normal(3, 40, 6), normal(5, 3, 40))
+
+
+@pytest.mark.parametrize(
+    ("layout", "w_shape"),
+    [(("NHWC", "HWIO", "NHWC"), (3, 2, 4, 5)), (("NCHW", "OIWH", "CNHW"), (5, 4, 3, 2))],
+)
+def test_a_convolutions_inputs_are_its_patches(layout, w_shape, normal):
+    def convolve(w, x):
+        return lax.conv_general_dilated(x, w, (2, 1), "SAME", None, (1, 2), layout)
+
+    assert_moments_give_the_output(convolve, normal(*w_shape), normal(2, 4, 7, 4))
+
+
+@pytest.mark.parametrize("full", [True, False])
+def test_each_scanned_layer_has_its_own_inputs(full, normal):
+    w, batches = normal(3, 40, 40) / 6, [normal(5, 40), normal(7, 40)]
+    found, _ = moments_of(scan_layers, w, *batches, full=full)
+    x = f64(np.concatenate(batches))
+    for sums, matrix in zip(found.sums, w, strict=True):
+        assert_close(sums, x.T @ x if full else (x * x).sum(0))
+        x = np.tanh(x @ matrix)
+    assert found.counts.ravel().tolist() == [12] * 3
+
+
+@pytest.mark.parametrize("name", sorted(NESTED.keys() - {"cond"}))  # That uses it both ways.
+def test_inputs_are_collected_inside_control_flow(name, normal):
+    fn, shape, _ = NESTED[name]
+    x = np.abs(normal(3, 40))
+    x[0, 0] = 9  # Takes the branch that multiplies.
+    assert moments_of(fn, normal(*shape) / 6, x)[0].counts.any()
+
+
+def test_a_large_model_is_calibrated_in_parts(monkeypatch, normal):
+    def apply(params, x, flag):
+        return functools.reduce(layer, params, x if flag == "on" else 0 * x)
+
+    params, x = [normal(40, 40) / 6 for _ in range(3)], normal(50, 40)
+
+    def quantize():
+        batches = ((x * scale, "on") for scale in (1, 2))  # It can be read only once.
+        return jq.quantize_params(
+            apply, params, x, "on", format="int4", method="gptq", calibration=batches
+        )
+
+    at_once = quantize()
+    monkeypatch.setattr(calibration, "_BYTES_AT_ONCE", 1)
+    jax.tree.map(np.testing.assert_array_equal, quantize(), at_once)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_sharded_model(axis_type, normal):
+    mesh = sharded.make_mesh(axis_type)
+    params, x = sharded.place(mesh, normal)
+
+    def quantize(model, params, x):
+        return jq.quantize_params(
+            model, params, x, format="int4", method="gptq", calibration=[(x,)]
+        )
+
+    want = quantize(sharded.apply, *jax.device_get((params, x)))
+    model = functools.partial(
+        sharded.apply, out_sharding=sharded.ROWS if mesh.explicit_axes else None
+    )
+    with jax.set_mesh(mesh):
+        got = quantize(model, params, x)
+    assert got["up"].codes.addressable_shards[0].data.shape[0] == 128
+    for name in ("up", "down"):
+        assert np.mean(reference.levels_of(got[name]) == reference.levels_of(want[name])) > 0.99
+
+
+def test_under_shard_map_a_cut_depth_is_only_searched(normal):
+    mesh = sharded.make_mesh()
+    params, x = sharded.place(mesh, normal)
+    model = sharded.per_shard(sharded.apply, mesh, sharded.SPECS)
+    with pytest.warns(UserWarning, match="no inputs of 'down'") as caught:
+        q = jq.quantize_params(model, params, x, format="int4", method="gptq", calibration=[(x,)])
+    assert [warning.filename for warning in caught] == [__file__]
+    want = jq.quantize(params["down"], "int4", method="search")
+    np.testing.assert_array_equal(q["down"].codes, want.codes)
+
+
+X = np.ones((2, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "gptq"}, "'gptq' got no calibration data"),
+        ({"method": "gptq", "calibration": iter(())}, "no calibration data"),
+        ({"method": "awq"}, "method='awq'.*'gptq'"),
+        ({"calibration": [(X,)]}, "'absmax' has no use for calibration"),
+        ({"method": "search", "calibration": 3}, "iterable, not int"),
+        ({"method": "gptq", "calibration": [X]}, r"\(tokens,\), but item 0 is ndarray"),
+        ({"method": "gptq", "calibration": [(X,), (X, X)]}, "item 1 is 2 items"),
+        ({"method": "gptq", "calibration": [(X * np.nan,)]}, "inputs of 'w' hold NaN"),
+        ({"method": "gptq", "calibration": [(jax.ShapeDtypeStruct((2, 4), "f4"),)]}, "real values"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jq.quantize_params(lambda p, x: x @ p["w"], {"w": X.T}, X, format="int4", **options)
