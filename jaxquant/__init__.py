@@ -9,6 +9,7 @@ from jaxquant.formats.quantize import quantize
 from jaxquant.formats.tree_shardings import shardings
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
+from jaxquant.ops.elementwise import add, multiply
 from jaxquant.ops.explain import explain
 from jaxquant.ops.matmul import matmul
 from jaxquant.transform.quantize_params import quantize_params
@@ -18,6 +19,7 @@ from jaxquant.transform.report import report
 __all__ = [
     "Format",
     "QArray",
+    "add",
     "brgemm",
     "dense",
     "dequantize",
@@ -25,6 +27,7 @@ __all__ = [
     "fake_quantize",
     "lora",
     "matmul",
+    "multiply",
     "optim",
     "quantize",
     "quantize_params",

@@ -100,6 +100,26 @@ class QArray:
 
         return matmul(x, self)
 
+    def __add__(self, other: Any) -> QArray:
+        from jaxquant.ops.elementwise import add
+
+        return add(self, other)
+
+    def __radd__(self, other: Any) -> QArray:
+        from jaxquant.ops.elementwise import add
+
+        return add(other, self)
+
+    def __mul__(self, other: Any) -> QArray:
+        from jaxquant.ops.elementwise import multiply
+
+        return multiply(self, other)
+
+    def __rmul__(self, other: Any) -> QArray:
+        from jaxquant.ops.elementwise import multiply
+
+        return multiply(other, self)
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "A QArray is not converted to an array implicitly. Wrap the function that uses it in "

@@ -1,0 +1,75 @@
+"""Combines int8 arrays value by value in float32, and rounds the outcome to int8 again."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
+from jaxquant.formats.quantize import quantize
+from jaxquant.ops.alignment import aligned_values, non_finite_groups, to_rows
+
+Operation = Callable[[jax.Array, jax.Array], jax.Array]
+
+# At most five float32 roundings lie between the codes and the quotient that is rounded.
+_RELATIVE_ERROR = 5 * 2.0**-24
+# In steps. Where huge terms cancel, the bound above would reach values that are far from a tie.
+_WIDEST_TIE = 2.0**-10
+
+
+def requantize(
+    operation: Operation, result: QArray, operands: Sequence[QArray], scale: jax.Array | None
+) -> QArray:
+    """Reduces `operands` with `operation`, into a `QArray` whose type is `result`."""
+    operands, scale = jax.tree.map(_without_gradient, (operands, scale))
+    terms = [aligned_values(q, result) for q in operands]
+    if scale is None:
+        return _with_fitted_scales(operation, result, terms)
+
+    scale = to_rows(scale, result)
+    steps = functools.reduce(operation, terms) / scale
+    error = functools.reduce(operation, map(jnp.abs, terms)) / scale * _RELATIVE_ERROR
+    codes = jnp.broadcast_to(_nearest_codes(steps, error), result.codes.shape)
+    broken = ~(jnp.isfinite(scale) & (scale > 0))  # A traced scale could not be refused.
+    for q in operands:
+        broken |= non_finite_groups(q, result)
+    scales = jnp.broadcast_to(jnp.where(broken, jnp.nan, scale), result.scales.shape)
+    return dataclasses.replace(result, codes=codes, scales=scales)
+
+
+def _with_fitted_scales(operation: Operation, result: QArray, terms: list[jax.Array]) -> QArray:
+    # The select keeps a term out of a fused multiply-add, whose residue would make `q + q * -1`
+    # noise, with a scale fitted to it. Under a scale, an infinity becomes NaN in any case.
+    terms = [jnp.where(jnp.isfinite(term), term, jnp.nan) for term in terms]
+    values = jnp.broadcast_to(functools.reduce(operation, terms), result.codes.shape)
+    rows = values[..., : depth_of(result)]  # The padding must not widen the range.
+    q = quantize(rows, result.format, axis=-1, batch_dims=stack_ndim(result))
+    return dataclasses.replace(q, dtype=result.dtype, layout=result.layout)
+
+
+def _nearest_codes(steps: jax.Array, error: jax.Array) -> jax.Array:
+    """Rounds ties away from zero, and saturates.
+
+    Whatever is within `error` of a tie counts as one. Otherwise float rounding, which varies with
+    how XLA fuses and divides, would send the ties of `(a * 0.1 + b * 0.1) / 0.2` either way.
+    """
+    reach = 0.5 + jnp.minimum(error, _WIDEST_TIE)
+    # The cast truncates.
+    return jnp.clip(steps + jnp.where(steps < 0, -reach, reach), -128, 127).astype(jnp.int8)
+
+
+@jax.custom_jvp
+def _without_gradient(leaf: jax.Array) -> jax.Array:
+    return leaf
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "int8 `add` and `multiply` cannot be differentiated, since the codes that they round to "
+        "carry no gradient. Compute in floats and use `fake_quantize` for a straight-through "
+        "gradient, or use `jax.lax.stop_gradient` on their inputs."
+    )
