@@ -4,6 +4,8 @@ Run it as `unshare -n python -m checks.compile_tpu`, in an environment with `jax
 """
 
 import dataclasses
+import functools
+import itertools
 import os
 import re
 import socket
@@ -164,6 +166,20 @@ def sharding_faults(devices: list[jax.Device]) -> list[str]:
     return faults
 
 
+def elementwise_faults(device: jax.Device) -> list[str]:
+    """Two int8 vectors of length 8, far less than one of a TPU's tiles, are added or multiplied."""
+    sharding, faults = jax.sharding.make_single_device_sharding(device), []
+    q = jax.eval_shape(lambda w: jq.quantize(w, INT8), jax.ShapeDtypeStruct((8,), jnp.float32))
+    q = jax.tree.map(lambda a: a.update(sharding=sharding), q)
+    for function, scale in itertools.product((jq.add, jq.multiply), (None, 0.1)):
+        try:
+            with jax.default_device(device):
+                jax.jit(functools.partial(function, scale=scale)).lower(q, q).compile()
+        except Exception as error:  # Lowering and compiling raise errors of many classes.
+            faults.append(f"{function.__name__} with scale={scale}: {error!r}")
+    return faults
+
+
 def main() -> None:
     has_failed = False
     with tempfile.TemporaryDirectory() as folder:
@@ -177,9 +193,12 @@ def main() -> None:
                     figures, faults = "", [repr(error)]
                 print(f"{model} {name}: {figures}", *(f"FAILED: {f}" for f in faults), flush=True)
                 has_failed |= bool(faults)
-            faults = sharding_faults(devices)
-            print(f"{model} sharded: compiled", *(f"FAILED: {f}" for f in faults), flush=True)
-            has_failed |= bool(faults)
+            for name, faults in (
+                ("sharded", sharding_faults(devices)),
+                ("elementwise", elementwise_faults(devices[0])),
+            ):
+                print(f"{model} {name}: compiled", *(f"FAILED: {f}" for f in faults), flush=True)
+                has_failed |= bool(faults)
     sys.exit(has_failed)
 
 
