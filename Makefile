@@ -66,7 +66,7 @@ REQUIREMENTS_cuda := 'jax[cuda13-local]' nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 REQUIREMENTS_tpu := 'jax[tpu]'
 $(VENV)-%/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(REQUIREMENTS_$*) absl-py optax tqdm $(PINS)
+	$(@D)/bin/pip install -q $(REQUIREMENTS_$*) absl-py optax safetensors tqdm $(PINS)
 	@touch $@
 
 $(VENV)/pyvenv.cfg:

@@ -1,0 +1,90 @@
+"""`save` and `load`: a tree in one safetensors file. docs/files.md specifies the format."""
+
+import collections
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxquant.io import safetensors_file, structure
+from jaxquant.io.errors import naming
+from jaxquant.io.like import fit
+from jaxquant.io.placement import place
+from jaxquant.io.tensor import Tensor
+
+_METADATA_KEY = "jaxquant"
+_VERSION = 1
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes `tree` to one safetensors file. If that fails or is killed, the old file stays whole.
+
+    Args:
+      path: the file, in a folder that exists.
+      tree: any pytree of QArrays, arrays, PRNG keys, numbers and strings. Leaves that are code,
+        such as an Equinox module's activation, are left out, and `load` takes them from `like`.
+    """
+    path = Path(path)
+    arrays: dict[str, np.ndarray] = {}
+    repeats: collections.Counter[str] = collections.Counter()
+
+    def store(wanted: str, array: np.ndarray) -> str:
+        name = wanted
+        while name in arrays or name == safetensors_file.METADATA:  # "a/b" may be one key or two.
+            repeats[wanted] += 1
+            name = f"{wanted}#{repeats[wanted]}"
+        arrays[name] = array
+        return name
+
+    with naming(f"Cannot save {path}"):
+        contents = {"version": _VERSION, "tree": structure.describe(tree, store)}
+        text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
+        safetensors_file.write(path, arrays, {_METADATA_KEY: text})
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = None) -> Any:
+    """Reads a tree that `save` wrote. Everything is checked before the first array is read.
+
+    Args:
+      path: the file.
+      like: a tree of the same structure, shapes and dtypes, concrete or from `jax.eval_shape`,
+        whose node types and static fields the result takes. It may have a float array where the
+        file has a QArray. Without it, a custom node comes back as a dict or a tuple.
+      shardings: where the arrays go: what `jaxquant.shardings` takes, or what it returns. Each
+        device is given only its shard. By default, the default device.
+
+    Raises:
+      ValueError: if the file is damaged, foreign or too new, or does not fit `like` or `shardings`.
+    """
+    with Path(path).open("rb") as file, naming(f"Cannot load {path}"):
+        saved = _parse(*safetensors_file.read_header(file))
+        return place(structure.plain(saved) if like is None else fit(saved, like), shardings)
+
+
+def _parse(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Any:
+    if _METADATA_KEY not in metadata:
+        raise ValueError(
+            "it is a safetensors file that `jaxquant.save` did not write. For a bitsandbytes "
+            "checkpoint, use `jaxquant.io.load_bitsandbytes`."
+        )
+    with naming("its metadata is damaged"):
+        contents = json.loads(metadata[_METADATA_KEY])
+        if type(version := contents["version"]) is not int or version < 1:
+            raise ValueError(f"{version!r} is not a format version.")
+    if version > _VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this jaxquant reads up to version {_VERSION}. "
+            "Upgrade jaxquant."
+        )
+
+    def take(name: str) -> Tensor:
+        if name not in tensors:
+            raise ValueError(f"the tensor {name!r} is missing, or belongs to another leaf.")
+        return tensors.pop(name)
+
+    saved = structure.parse(contents["tree"], take)
+    if tensors:
+        raise ValueError(f"its metadata has no leaf for the tensor {min(tensors)!r}.")
+    return saved

@@ -1,0 +1,209 @@
+"""How each kind of leaf is described in a checkpoint. docs/files.md specifies the records."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.format import Format, float_dtype
+from jaxquant.formats.packing import CHUNK
+from jaxquant.formats.qarray import Layout, QArray, grouped_axes, stack_ndim
+from jaxquant.formats.validate import _problem
+from jaxquant.io.errors import type_name
+from jaxquant.io.tensor import Tensor
+
+Record = dict[str, Any]
+# Adds an array to the file, under the leaf's name and a suffix. Returns the name that it got.
+Store = Callable[[np.ndarray, str], str]
+
+_PARTS = ("codes", "scales", "offsets", "block_scales", "centre")
+_SCALARS: dict[str, tuple[type, Callable[[str], Any]]] = {
+    "bool": (bool, {"True": True, "False": False}.__getitem__),  # Before int, which it is too.
+    "int": (int, int),
+    "float": (float, float),
+    "complex": (complex, complex),
+    "str": (str, str),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """An array of PRNG keys, unread."""
+
+    data: Tensor
+    impl: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def load(self, sharding: Sharding | None) -> jax.Array:
+        return jax.device_put(jax.random.wrap_key_data(self.data.load(), impl=self.impl), sharding)
+
+
+class WeakScalar(Tensor):
+    """What `jit` makes of a Python number. Made strong, it would change how it promotes."""
+
+    def load(self, sharding: Sharding | None = None) -> Any:
+        return jax.device_put(self.read().item(), sharding)
+
+
+class Omitted:
+    """Stands for a leaf that is code, which only `like` can supply."""
+
+
+def is_code(leaf: Any) -> bool:
+    """Other objects are refused, since leaving one out might lose the arrays inside it."""
+    is_function = callable(leaf) and hasattr(leaf, "__name__")
+    return is_function or isinstance(leaf, functools.partial | np.dtype | enum.Enum)
+
+
+def is_scalar(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | complex | str) and not is_code(leaf)
+
+
+def describe_leaf(leaf: Any, store: Store) -> Record:
+    if isinstance(leaf, QArray):
+        return _describe_quantized(leaf, store)
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        impl = jax.random.key_impl(leaf)
+        if not isinstance(impl, str):
+            raise ValueError("a key of a custom PRNG cannot be saved; save its `key_data`.")
+        tensor = store(_on_host(jax.random.key_data(leaf)), "")
+        return {"type": "key", "impl": impl, "tensor": tensor}
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, str):
+        return _describe_array(leaf, store)
+    if is_code(leaf):
+        return {"type": "omitted"}
+    for name, (kind, _) in _SCALARS.items():
+        if isinstance(leaf, kind):
+            return {"type": name, "value": str(kind(leaf))}
+    raise ValueError(
+        f"a {type(leaf).__name__} cannot be saved. Use arrays, QArrays, numbers and strings, in "
+        "containers that are registered as pytrees."
+    )
+
+
+def parse_leaf(record: Record, take: Callable[[str], Tensor]) -> Any:
+    """The leaf with its tensors checked but unread."""
+    match record["type"]:
+        case "quantized":
+            return _parse_quantized(record, take)
+        case "array":
+            return _parse_array(record, take(record["tensor"]))
+        case "key":
+            data, impl = take(record["tensor"]), record["impl"]
+            wrap = functools.partial(jax.random.wrap_key_data, impl=impl)
+            key = jax.eval_shape(wrap, jax.ShapeDtypeStruct(data.shape, data.dtype))
+            return Key(data, impl, key.shape, key.dtype)
+        case "omitted":
+            return Omitted()
+        case name if name in _SCALARS:
+            return _SCALARS[name][1](record["value"])
+    raise ValueError(f"the type {record['type']!r} is unknown.")
+
+
+def _on_host(a: Any) -> np.ndarray:
+    if not isinstance(a, jax.Array | np.ndarray | np.generic) or isinstance(a, jax.core.Tracer):
+        raise ValueError(f"a {type(a).__name__} has no values; save real arrays, outside `jit`.")
+    if isinstance(a, jax.Array):
+        if a.is_deleted():
+            raise ValueError("the array has been deleted or donated.")
+        if not (a.is_fully_addressable or a.is_fully_replicated):
+            raise ValueError("the array spans several hosts; gather it first, or use Orbax.")
+    return np.asarray(a, a.dtype.newbyteorder("="), order="C")
+
+
+def _stored_type(shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    """The tensor that holds such an array, in a type that every safetensors reader has."""
+    if dtype.name in ("complex64", "complex128"):
+        return jax.ShapeDtypeStruct((*shape, 2), np.finfo(dtype).dtype)
+    is_real = any(jnp.issubdtype(dtype, kind) for kind in (bool, jnp.integer, jnp.floating))
+    if not is_real or dtype.kind == "m" or dtype.itemsize > 8:
+        raise ValueError(f"arrays of dtype {dtype} are not supported.")
+    is_narrow = dtype.itemsize == 1 and dtype.name not in ("bool", "int8")
+    return jax.ShapeDtypeStruct(shape, np.uint8 if is_narrow else dtype)
+
+
+def _describe_array(leaf: Any, store: Store) -> Record:
+    a = _on_host(leaf)
+    stored = _stored_type(a.shape, a.dtype)
+    tensor = store(a.reshape(-1).view(stored.dtype).reshape(stored.shape), "")
+    record = {"type": "array", "dtype": a.dtype.name, "shape": a.shape, "tensor": tensor}
+    is_weak = not a.ndim and getattr(leaf, "weak_type", False)
+    return record | {"weak": True} if is_weak else record
+
+
+def _parse_array(record: Record, tensor: Tensor) -> Tensor:
+    shape, dtype = tuple(record["shape"]), jnp.dtype(str(record["dtype"]))
+    wanted = _stored_type(shape, dtype)
+    if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype):
+        raise ValueError(
+            f"the metadata says {dtype}{list(shape)}, but the tensor is {type_name(tensor)}."
+        )
+    is_weak = record.get("weak") and not shape and dtype == jax.dtypes.canonicalize_dtype(dtype)
+    kind = WeakScalar if is_weak else Tensor
+    return kind(tensor.file, tensor.offset, tensor.shape[: len(shape)], dtype)
+
+
+def _describe_quantized(q: QArray, store: Store) -> Record:
+    q = jax.tree.map(_on_host, q)
+    _check_parts(q)  # Or the file would replace a good one, and then fail to load.
+    fmt, parts = q.format, {name: getattr(q, name) for name in _PARTS}
+    return {
+        "type": "quantized",
+        "dtype": q.dtype.name,
+        "shape": q.shape,
+        "axis": grouped_axes(q),
+        "batch_dims": stack_ndim(q),
+        # Every option is written out, so that a change of a default cannot change a file's meaning.
+        "format": {
+            "element": fmt.element,
+            "group_size": fmt.group_size,
+            "offset": fmt.offset,
+            "scale_dtype": fmt.scale_dtype.name,
+            "double_quant": fmt.double_quant,
+        },
+        "tensors": {name: store(a, f"/{name}") for name, a in parts.items() if a is not None},
+    }
+
+
+def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
+    shape, axes, stack = tuple(record["shape"]), record["axis"], record["batch_dims"]
+    if (
+        not all(type(n) is int and n >= 0 for n in (*shape, *axes, stack))
+        or len(set(axes) & set(range(len(shape)))) != len(axes)
+        or stack > len(shape) - len(axes)
+        or (shape and not axes)
+    ):
+        raise ValueError(f"axis={axes} and batch_dims={stack} do not fit the shape {list(shape)}.")
+    layout = Layout(
+        grouped=tuple(axis - len(shape) for axis in axes),
+        inner_sizes=tuple(shape[axis] for axis in axes[1:]),
+        channel_ndim=len(shape) - len(axes) - stack,
+        padding=-math.prod(shape[axis] for axis in axes) % CHUNK,
+    )
+    options = ("group_size", "offset", "scale_dtype", "double_quant")
+    fmt = Format(record["format"]["element"], **{name: record["format"][name] for name in options})
+    parts: dict[str, Any] = dict.fromkeys(_PARTS)
+    parts |= {name: take(tensor) for name, tensor in record["tensors"].items()}
+    q = QArray(**parts, format=fmt, dtype=float_dtype("dtype", record["dtype"]), layout=layout)
+    _check_parts(q)
+    if q.shape != shape:
+        raise ValueError(f"the metadata says {list(shape)}, but the codes hold {list(q.shape)}.")
+    return q
+
+
+def _check_parts(q: QArray) -> None:
+    fmt = q.format
+    used = (True, True, fmt.offset, fmt.double_quant or fmt.scale_dtype == E4M3, fmt.double_quant)
+    wanted = [name for name, is_used in zip(_PARTS, used, strict=True) if is_used]
+    found = [name for name in _PARTS if getattr(q, name) is not None]
+    if problem := (_problem(q) if found == wanted else f"it needs {wanted}, and has {found}"):
+        raise ValueError(f"the tensors do not fit {fmt}: {problem}.")
