@@ -1,5 +1,6 @@
 """Reads a Llama-family checkpoint in Hugging Face's layout, from a folder or from the hub."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.flax
 
+from jaxquant import QArray, io
 from jaxquant.examples.llama import Config, Params
 
 _WEIGHTS = "model*.safetensors"
@@ -20,7 +22,6 @@ _REQUIRED = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
-    "quantization_config": None,
 }
 
 
@@ -30,16 +31,16 @@ def locate(model: str) -> Path:
         return Path(model)
     if Path(model).is_absolute() or model.startswith("."):
         raise FileNotFoundError(f"There is no folder {model}.")
-    wanted = ["config.json", "tokenizer.json", _WEIGHTS]
+    wanted = ["config.json", "tokenizer.json", _WEIGHTS, "model.safetensors.index.json"]
     return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
 
 
 def load(folder: Path) -> tuple[Config, Params]:
-    """The model's configuration and its float32 parameters."""
+    """The model's configuration and its float32 parameters. bitsandbytes' stay quantized."""
     path = folder / "config.json"
     try:
         settings = json.loads(path.read_bytes())
-        config = _config(settings)
+        config, is_quantized = _config(settings), _is_bitsandbytes(settings)
         width, hidden, vocabulary = (
             settings[name] for name in ("hidden_size", "intermediate_size", "vocab_size")
         )
@@ -57,13 +58,15 @@ def load(folder: Path) -> tuple[Config, Params]:
         "o": (width, queries),
     }
     mlp = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    tensors = _read_tensors(folder)
+    tensors: Params = io.load_bitsandbytes(folder) if is_quantized else _read_tensors(folder)
 
-    def take(name: str, *shape: int) -> jax.Array:
+    def take(name: str, *shape: int) -> jax.Array | QArray:
         if (tensor := tensors.pop(f"{name}.weight", None)) is None:
             raise ValueError(f"No safetensors file in {folder} holds {name}.weight.")
         if tensor.shape != shape:
             raise ValueError(f"{name}.weight has shape {tensor.shape}, but {path} needs {shape}.")
+        if isinstance(tensor, QArray):
+            return dataclasses.replace(tensor, dtype=np.dtype(np.float32))
         return tensor.astype(jnp.float32)
 
     def linears(prefix: str, shapes: dict[str, tuple[int, int]]) -> Params:
@@ -98,6 +101,14 @@ def _read_tensors(folder: Path) -> dict[str, jax.Array]:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file}: {error}") from None
     return tensors
+
+
+def _is_bitsandbytes(settings: dict[str, Any]) -> bool:
+    if (quantization := settings.get("quantization_config")) is None:
+        return False
+    if (method := quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise ValueError(f"quant_method is {method!r}, and this example takes only 'bitsandbytes'.")
+    return True
 
 
 def _config(settings: dict[str, Any]) -> Config:

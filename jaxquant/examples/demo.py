@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 import jaxquant as jq
 from jaxquant.examples import checkpoint, llama, measure
 
+_FORMAT = "int4"
 _WINDOW = 512
 _TIMING_ROUNDS = 3
 
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     try:
         fmt = jq.Format(
-            options.format,
+            options.format or _FORMAT,
             group_size=options.group_size,
             offset=options.offset,
             double_quant=options.double_quant,
@@ -47,6 +48,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         text = _read(options.text) if options.text else _SAMPLE_TEXT
         folder = checkpoint.locate(options.model)
         config, params = checkpoint.load(folder)
+        loaded = _quantized_weights(params["layers"])
+        if loaded and any(
+            (options.format, options.group_size, options.offset, options.double_quant)
+        ):
+            raise ValueError(
+                f"{options.model} is quantized already; leave out --format, --group-size, --offset "
+                "and --double-quant."
+            )
         tokenizer = _load_tokenizer(folder / "tokenizer.json")
         prompt = tokenizer.encode(options.prompt).ids
         if not prompt:
@@ -55,21 +64,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (OSError, ValueError, HFValidationError) as error:
         sys.exit(f"error: {error}")
 
-    start = time.perf_counter()
-    apply = functools.partial(llama.logits, config=config)
-    qparams = jq.quantize_params(apply, params, np.array([prompt]), format=fmt)
-    print(f"Quantized {options.model} to {fmt} in {time.perf_counter() - start:.1f} s.")
+    if loaded:
+        fmt, qparams, params = loaded[0].format, params, jq.dequantize(params)
+        print(f"Loaded {options.model} as {fmt}.")
+        print("It holds no original weights, so float32 below is the same model, dequantized.")
+    else:
+        start = time.perf_counter()
+        apply = functools.partial(llama.logits, config=config)
+        qparams = jq.quantize_params(apply, params, np.array([prompt]), format=fmt)
+        print(f"Quantized {options.model} to {fmt} in {time.perf_counter() - start:.1f} s.")
     if options.report:
         print(jq.report(params, qparams))
     compute = None if options.compute == "float" else options.compute
-    weight = qparams["layers"][0]["mlp"]["up"]
+    weight = loaded[0] if loaded else qparams["layers"][0]["mlp"]["up"]
     print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
 
+    element = str(fmt.element)
     models = {
         "float32": measure.Model(config, params),
-        options.format: measure.Model(
-            config, qparams, functools.partial(jq.quantized, compute=compute)
-        ),
+        element: measure.Model(config, qparams, functools.partial(jq.quantized, compute=compute)),
     }
     decoders = []
     for name, model in models.items():
@@ -81,8 +94,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("\nMeasuring speed and accuracy...\n", flush=True)
     speeds = [options.tokens / s for s in measure.median_seconds(decoders, _TIMING_ROUNDS)]
     sizes = [sum(a.nbytes for a in jax.tree.leaves(m.params)) / 1e6 for m in models.values()]
-    accuracy = measure.compare(models["float32"], models[options.format], windows)
-    _print_table(options.format, sizes, speeds, accuracy)
+    accuracy = measure.compare(models["float32"], models[element], windows)
+    _print_table(element, sizes, speeds, accuracy)
     print(f"\nAccuracy is over {windows.size} tokens of {options.text or 'a built-in paragraph'}.")
 
 
@@ -95,9 +108,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m jaxquant.examples.demo", description=__doc__)
     add = parser.add_argument
     add(
-        "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)"
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M",
+        help="a hub name or a folder, in floats or 4-bit bitsandbytes (%(default)s)",
     )
-    add("--format", default="int4", help="an element, such as nf4, int8 or mxfp4 (%(default)s)")
+    add("--format", help=f"an element, such as nf4, int8 or mxfp4 ({_FORMAT})")
     add(
         "--group-size",
         type=lambda text: int(text) if text.isdecimal() else text,
@@ -112,6 +127,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--windows", type=positive, default=4, help=f"of {_WINDOW} tokens, to score (%(default)s)")
     add("--report", action="store_true", help="print what was done to each leaf")
     return parser
+
+
+def _quantized_weights(tree: Any) -> list[jq.QArray]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda a: isinstance(a, jq.QArray))
+    return [leaf for leaf in leaves if isinstance(leaf, jq.QArray)]
 
 
 def _read(path: Path) -> str:

@@ -1,9 +1,11 @@
 import re
+import shutil
 
 import pytest
 
 from jaxquant.examples import demo
 from tests.examples import tiny_model
+from tests.io.trees import DATA
 
 TEXT = "the river runs,\nand the river bends.\n"
 
@@ -33,6 +35,18 @@ def test_it_compares_both_models(run):
     before, after, _ = figures(output, "Perplexity")
     assert after == pytest.approx(before, rel=0.02)
     assert len(figures(output, "Tokens a second")) == 3
+
+
+def test_a_bitsandbytes_checkpoint_runs_as_it_is(run, tmp_path):
+    folder = shutil.copytree(DATA / "bitsandbytes" / "nf4_double_sharded", tmp_path / "nf4")
+    shutil.copy(tmp_path / "tokenizer.json", folder)
+    output = run("--model", str(folder), "--compute", "float", "--report")
+    assert "as Format('nf4', group_size=64, double_quant=256)" in output
+    before, after, _ = figures(output, "Perplexity")
+    assert after == pytest.approx(before, rel=1e-3)
+    assert figures(output, "Weights")[2] > 5
+    with pytest.raises(SystemExit, match="quantized already; leave out --format"):
+        run("--model", str(folder), "--format", "int8")
 
 
 def test_the_text_may_come_from_windows(run, tmp_path):

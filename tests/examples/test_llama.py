@@ -10,6 +10,7 @@ import pytest
 import jaxquant as jq
 from jaxquant.examples import checkpoint, llama, measure
 from tests.examples import tiny_model
+from tests.io.trees import DATA
 from tests.reference import assert_close
 from tests.transform.checks import quantize_and_check
 
@@ -44,6 +45,15 @@ def model(tmp_path):
 def test_logits_match_transformers(changes, want, tmp_path):
     config, params = checkpoint.load(tiny_model.write(tmp_path, **changes))
     assert_close(llama.logits(params, TOKENS, config)[0, [0, 5, 11], :4], np.array(want), 2e-5)
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf4_double_sharded"])
+def test_logits_of_a_bitsandbytes_checkpoint_match_transformers(name):
+    folder = DATA / "bitsandbytes" / name
+    model = measure.Model(*checkpoint.load(folder), jq.quantized)
+    assert isinstance(model.params["layers"][0]["attn"]["q"], jq.QArray)
+    with np.load(folder / "expected.npz") as expected:
+        assert_close(model.jit(llama.logits)(TOKENS[:, :8]), expected["logits"], 2e-5)
 
 
 @pytest.mark.slow
@@ -93,6 +103,7 @@ def test_the_model_knows_nothing_of_jaxquant():
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
         ({"attention_bias": True}, "attention_bias is True"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"num_hidden_layers": 3}, r"holds model\.layers\.2\."),
