@@ -8,24 +8,37 @@ import platform
 
 import jax
 
-PARTS = ("matmul", "model", "optimizer", "training")
+# Each part, and the options that its `main` takes.
+PARTS = {
+    "matmul": (),
+    "model": (),
+    "elementwise": (),
+    "optimizer": (),
+    "training": ("text", "plot"),
+    "accuracy": ("text", "held_out", "plot"),
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", choices=PARTS, help="run just this part")
-parser.add_argument("--text", type=pathlib.Path, help="a megabyte of text or more, for training")
-parser.add_argument("--plot", type=pathlib.Path, default="build/training.png", help="its curves")
+add = parser.add_argument
+add("--only", choices=PARTS, help="run just this part")
+add("--text", type=pathlib.Path, help="a megabyte of text or more, to train and calibrate on")
+add("--held-out", type=pathlib.Path, help="other text, on which to measure accuracy")
+add("--plot", type=pathlib.Path, help="where the part's plot goes (build/PART.png)")
 options = parser.parse_args()
-if options.text and not options.text.is_file():
-    parser.error(f"--text {options.text} is not a file")
-if options.only == "training" and not options.text:
-    parser.error("training needs --text")
+for path in (options.text, options.held_out):
+    if path and not path.is_file():
+        parser.error(f"{path} is not a file")
 
 jax.config.update("jax_platforms", "cpu")
 print(f"JAX {jax.__version__} on {os.cpu_count()} {platform.machine()} cores")
 for part in [options.only] if options.only else PARTS:
+    values = vars(options) | {"plot": options.plot or pathlib.Path("build", f"{part}.png")}
+    needs = " and ".join(f"--{name.replace('_', '-')}" for name in PARTS[part] if not values[name])
+    if needs and options.only:
+        parser.error(f"{part} needs {needs}")
     print()
-    if part == "training" and not options.text:
-        print("Training is left out, since it needs --text.")
-    else:
-        arguments = (options.text, options.plot) if part == "training" else ()
-        importlib.import_module(f"benchmarks.{part}").main(*arguments)
+    if needs:
+        print(f"{part} is left out, since it needs {needs}.")
+        continue
+    values["plot"].parent.mkdir(parents=True, exist_ok=True)
+    importlib.import_module(f"benchmarks.{part}").main(*(values[name] for name in PARTS[part]))

@@ -105,7 +105,6 @@ def plot(curves: dict[str, np.ndarray], path: pathlib.Path) -> None:
     left.set(xlabel="Step", ylabel="Training loss, nats a byte")
     right.set(xlabel="Step", ylabel="Over float32, %")
     left.legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)
 
 

@@ -1,12 +1,13 @@
 """Make an ordinary JAX model smaller and faster without rewriting it."""
 
-from jaxquant import lora, optim
+from jaxquant import io, lora, optim
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.fake_quantize import fake_quantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import quantize
 from jaxquant.formats.tree_shardings import shardings
+from jaxquant.io import load, save
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
 from jaxquant.ops.elementwise import add, multiply
@@ -25,6 +26,8 @@ __all__ = [
     "dequantize",
     "explain",
     "fake_quantize",
+    "io",
+    "load",
     "lora",
     "matmul",
     "multiply",
@@ -33,5 +36,6 @@ __all__ = [
     "quantize_params",
     "quantized",
     "report",
+    "save",
     "shardings",
 ]

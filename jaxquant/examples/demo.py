@@ -11,28 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 from huggingface_hub.errors import HFValidationError
-from tokenizers import Tokenizer
 
 import jaxquant as jq
-from jaxquant.examples import checkpoint, llama, measure
+from jaxquant.examples import checkpoint, llama, measure, text
+from jaxquant.formats.format import element_of
 
 _FORMAT = "int4"
-_WINDOW = 512
+_CALIBRATION_WINDOWS = 16
 _TIMING_ROUNDS = 3
-
-# Scored when the user gives no text.
-_SAMPLE_TEXT = """\
-A river rarely runs straight for long. Water moves fastest along the outside of a bend, where it \
-wears the bank away, and slowest along the inside, where it drops the sand and gravel that it has \
-carried down from the hills. Year after year each bend grows wider, until the river wanders across \
-its valley in great loops. During a flood the current may cut through the narrow neck of one of \
-these loops and take the shorter path. The abandoned channel then becomes a curved lake, which \
-slowly fills with reeds and mud. Farmers have always valued such land, because the soil is deep \
-and easy to plough, but they have also learned to build their houses on higher ground. In the \
-nineteenth century engineers straightened many rivers so that boats could carry coal and grain \
-more quickly between towns. The work had a cost that few had expected. Floods that once spread \
-over empty meadows now rushed downstream to the cities, and fish lost the quiet pools in which \
-they had laid their eggs. Today some of those rivers are being given their bends back."""
+_QUANTIZING = ("format", "group_size", "offset", "double_quant", "method", "calibration")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -45,22 +32,19 @@ def main(argv: Sequence[str] | None = None) -> None:
             offset=options.offset,
             double_quant=options.double_quant,
         )
-        text = _read(options.text) if options.text else _SAMPLE_TEXT
         folder = checkpoint.locate(options.model)
         config, params = checkpoint.load(folder)
         loaded = _quantized_weights(params["layers"])
-        if loaded and any(
-            (options.format, options.group_size, options.offset, options.double_quant)
-        ):
-            raise ValueError(
-                f"{options.model} is quantized already; leave out --format, --group-size, --offset "
-                "and --double-quant."
-            )
-        tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        if loaded and (given := [name for name in _QUANTIZING if getattr(options, name)]):
+            flag = given[0].replace("_", "-")
+            raise ValueError(f"{options.model} is quantized already; leave out --{flag}.")
+        tokenizer = text.load_tokenizer(folder)
         prompt = tokenizer.encode(options.prompt).ids
         if not prompt:
             raise ValueError("--prompt is empty; give at least one word.")
-        windows = _windows(tokenizer.encode(text).ids, options.windows, options.text)
+        windows = text.windows(tokenizer, options.text or text.SAMPLE)[: options.windows]
+        if not loaded:
+            qparams = _quantize(options, fmt, config, params, tokenizer)
     except (OSError, ValueError, HFValidationError) as error:
         sys.exit(f"error: {error}")
 
@@ -68,14 +52,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         fmt, qparams, params = loaded[0].format, params, jq.dequantize(params)
         print(f"Loaded {options.model} as {fmt}.")
         print("It holds no original weights, so float32 below is the same model, dequantized.")
-    else:
-        start = time.perf_counter()
-        apply = functools.partial(llama.logits, config=config)
-        qparams = jq.quantize_params(apply, params, np.array([prompt]), format=fmt)
-        print(f"Quantized {options.model} to {fmt} in {time.perf_counter() - start:.1f} s.")
     if options.report:
         print(jq.report(params, qparams))
-    compute = None if options.compute == "float" else options.compute
+    is_float = options.compute == "float" or element_of(fmt).float8 is not None
+    compute = None if is_float else options.compute
     weight = loaded[0] if loaded else qparams["layers"][0]["mlp"]["up"]
     print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
 
@@ -99,6 +79,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"\nAccuracy is over {windows.size} tokens of {options.text or 'a built-in paragraph'}.")
 
 
+def _quantize(options: Any, fmt: jq.Format, config: Any, params: Any, tokenizer: Any) -> Any:
+    batches = None
+    if options.calibration:
+        windows = text.spread(text.windows(tokenizer, options.calibration), _CALIBRATION_WINDOWS)
+        batches = [(window[None],) for window in windows]
+    elif options.method == "gptq":
+        raise ValueError("--method gptq needs --calibration FILE.")
+    start, apply = time.perf_counter(), functools.partial(llama.logits, config=config)
+    method: Any = options.method or "absmax"
+    tokens = np.zeros((1, 8), int)
+    qparams = jq.quantize_params(
+        apply, params, tokens, format=fmt, method=method, calibration=batches
+    )
+    print(f"Quantized {options.model} to {fmt} in {time.perf_counter() - start:.1f} s.")
+    return qparams
+
+
 def _parser() -> argparse.ArgumentParser:
     def positive(text: str) -> int:
         if not text.isdecimal() or not int(text):
@@ -120,11 +117,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--offset", choices=["int", "float"], help="a zero point or a float offset for each group")
     add("--double-quant", action="store_true", help="store each scale in one byte")
+    add("--method", choices=["absmax", "search", "gptq"], help="how to round (absmax)")
+    add("--calibration", type=Path, help="a UTF-8 file, which gptq needs and search can use")
     add("--compute", choices=["int8", "float"], default="int8", help="arithmetic (%(default)s)")
     add("--prompt", default="The best way to learn a new language is", help="the text to continue")
     add("--tokens", type=positive, default=64, help="how many to generate (%(default)s)")
     add("--text", type=Path, help="a UTF-8 file on which to measure perplexity")
-    add("--windows", type=positive, default=4, help=f"of {_WINDOW} tokens, to score (%(default)s)")
+    add(
+        "--windows",
+        type=positive,
+        default=4,
+        help=f"of {text.WINDOW} tokens, to score (%(default)s)",
+    )
     add("--report", action="store_true", help="print what was done to each leaf")
     return parser
 
@@ -132,31 +136,6 @@ def _parser() -> argparse.ArgumentParser:
 def _quantized_weights(tree: Any) -> list[jq.QArray]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda a: isinstance(a, jq.QArray))
     return [leaf for leaf in leaves if isinstance(leaf, jq.QArray)]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-
-
-def _load_tokenizer(path: Path) -> Any:
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises nothing more specific.
-        raise ValueError(f"{path} cannot be read as a tokenizer: {error}") from None
-    # Version 1 has a compile step. Environments with transformers still have an earlier one.
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def _windows(tokens: Sequence[int], most: int, source: Path | None) -> np.ndarray:
-    """The first whole windows of the text, or all of a text that is shorter than one."""
-    if len(tokens) < 2:
-        raise ValueError(f"{source} is too short: perplexity needs at least two tokens.")
-    length = min(len(tokens), _WINDOW)
-    count = min(most, len(tokens) // length)
-    return np.array(tokens[: count * length]).reshape(count, length)
 
 
 def _print_table(name: str, sizes: list[float], speeds: list[float], a: measure.Accuracy) -> None:

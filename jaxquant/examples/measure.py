@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -60,8 +60,15 @@ class Accuracy:
 
 def compare(reference: Model, model: Model, windows: np.ndarray) -> Accuracy:
     """Scores both on each token but the first of `windows[count, length]`."""
-    runs = [m.jit(llama.logits) for m in (reference, model)]
-    scores = [_score(*(run(window[None])[0] for run in runs), window) for window in windows]
+    expected, found = (map(m.jit(llama.logits), windows[:, None]) for m in (reference, model))
+    return score(expected, found, windows)
+
+
+def score(
+    reference: Iterable[jax.Array], logits: Iterable[jax.Array], windows: np.ndarray
+) -> Accuracy:
+    """Takes both models' logits for each window, as `[1, length, vocabulary]`."""
+    scores = [_score(p[0], q[0], w) for p, q, w in zip(reference, logits, windows, strict=True)]
     reference_loss, loss, divergence, agreement = np.mean(scores, axis=0).tolist()
     return Accuracy(np.exp(reference_loss), np.exp(loss), divergence, agreement)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxquant.formats.format import (
     float_dtype,
     is_integer,
 )
+from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.placement import (
     in_device_memory,
     keep_sharding,
@@ -112,24 +113,11 @@ def _checked_batch_dims(batch_dims: Any, axes: tuple[int, ...], shape: tuple[int
     )
 
 
-@jax.custom_jvp
-def _without_gradient(w: jax.Array) -> jax.Array:
-    return w
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        "`quantize` cannot be differentiated, since integer codes carry no gradient. Use "
-        "`fake_quantize` for a straight-through gradient, or `jax.lax.stop_gradient` on its input."
-    )
-
-
 @functools.partial(jax.jit, static_argnames=("fmt", "axes", "batch_dims", "method"))
 def _quantize(
     w: jax.Array, moments: Any, fmt: Format, axes: tuple[int, ...], batch_dims: int, method: Method
 ) -> QArray:
     def run(w: jax.Array, moments: Any) -> QArray:
-        return encode(_without_gradient(w), moments, fmt, axes, batch_dims, method)
+        return encode(without_gradient("`quantize`", w), moments, fmt, axes, batch_dims, method)
 
     return typed_like(run, w, moments)

@@ -20,7 +20,7 @@ _SHARD_MAP_ADVICE = (
 
 def validate(q: QArray) -> None:
     """Raises if the leaves were sliced, stacked or cast in a way that no longer fits the format."""
-    if problem := _problem(q):
+    if problem := inconsistency(q):
         raise ValueError(
             f"The leaves of this QArray do not belong together: {problem}. When mapping over a "
             "tree, pass `is_leaf=lambda a: isinstance(a, jaxquant.QArray)` to keep each one whole."
@@ -28,7 +28,7 @@ def validate(q: QArray) -> None:
         )
 
 
-def _problem(q: QArray) -> str | None:
+def inconsistency(q: QArray) -> str | None:
     fmt, element, shape = q.format, element_of(q.format), q.codes.shape
     if stack_ndim(q) < 0 or shape[-1] % words_per_chunk(element) or depth_of(q) < 0:
         return f"codes has shape {shape}, which is not whole channels of whole chunks"

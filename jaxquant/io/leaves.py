@@ -16,7 +16,7 @@ from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, float_dtype
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import Layout, QArray, grouped_axes, stack_ndim
-from jaxquant.formats.validate import _problem
+from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
 from jaxquant.io.tensor import Tensor
 
@@ -205,5 +205,5 @@ def _check_parts(q: QArray) -> None:
     used = (True, True, fmt.offset, fmt.double_quant or fmt.scale_dtype == E4M3, fmt.double_quant)
     wanted = [name for name, is_used in zip(_PARTS, used, strict=True) if is_used]
     found = [name for name in _PARTS if getattr(q, name) is not None]
-    if problem := (_problem(q) if found == wanted else f"it needs {wanted}, and has {found}"):
+    if problem := (inconsistency(q) if found == wanted else f"it needs {wanted}, and has {found}"):
         raise ValueError(f"the tensors do not fit {fmt}: {problem}.")

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
 from jaxquant.formats.quantize import quantize
 from jaxquant.ops.alignment import aligned_values, non_finite_groups, to_rows
@@ -24,7 +24,7 @@ def requantize(
     operation: Operation, result: QArray, operands: Sequence[QArray], scale: jax.Array | None
 ) -> QArray:
     """Reduces `operands` with `operation`, into a `QArray` whose type is `result`."""
-    operands, scale = jax.tree.map(_without_gradient, (operands, scale))
+    operands, scale = without_gradient("int8 `add` and `multiply`", (operands, scale))
     terms = [aligned_values(q, result) for q in operands]
     if scale is None:
         return _with_fitted_scales(operation, result, terms)
@@ -59,17 +59,3 @@ def _nearest_codes(steps: jax.Array, error: jax.Array) -> jax.Array:
     reach = 0.5 + jnp.minimum(error, _WIDEST_TIE)
     # The cast truncates.
     return jnp.clip(steps + jnp.where(steps < 0, -reach, reach), -128, 127).astype(jnp.int8)
-
-
-@jax.custom_jvp
-def _without_gradient(leaf: jax.Array) -> jax.Array:
-    return leaf
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        "int8 `add` and `multiply` cannot be differentiated, since the codes that they round to "
-        "carry no gradient. Compute in floats and use `fake_quantize` for a straight-through "
-        "gradient, or use `jax.lax.stop_gradient` on their inputs."
-    )

@@ -37,6 +37,14 @@ def test_it_compares_both_models(run):
     assert len(figures(output, "Tokens a second")) == 3
 
 
+def test_it_calibrates_on_a_text_and_runs_fp8_in_float_compute(run, tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT)
+    output = run("--format", "mxfp8", "--method", "gptq", "--calibration", str(path))
+    assert "float compute" in output
+    before, after, _ = figures(output, "Perplexity")
+    assert after == pytest.approx(before, rel=0.1)
+
+
 def test_a_bitsandbytes_checkpoint_runs_as_it_is(run, tmp_path):
     folder = shutil.copytree(DATA / "bitsandbytes" / "nf4_double_sharded", tmp_path / "nf4")
     shutil.copy(tmp_path / "tokenizer.json", folder)
@@ -62,6 +70,7 @@ def test_the_text_may_come_from_windows(run, tmp_path):
     [
         (["--format", "int3.5"], "'int3.5' is not a format"),
         (["--group-size", "rows"], "group_size='rows'"),
+        (["--method", "gptq"], "needs --calibration"),
         (["--prompt", ""], "--prompt is empty"),
         (["--model", "./absent"], r"no folder \./absent"),
         (["--text", "absent.txt"], r"absent\.txt"),

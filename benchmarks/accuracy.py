@@ -1,0 +1,141 @@
+"""How far each format and method moves two language models from their float32 selves."""
+
+import dataclasses
+import functools
+import pathlib
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxquant as jq
+from benchmarks import gpt2
+from jaxquant.examples import checkpoint, llama, measure, text
+
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M": (checkpoint.load, llama.logits),
+    "openai-community/gpt2": (gpt2.load, gpt2.logits),
+}
+FIRST, FURTHER, CALIBRATING = 4, 8, 16  # Windows.
+
+NF4 = jq.Format("nf4", double_quant=True)
+INT3, INT4, INT5 = (jq.Format(f"int{bits}", scale_dtype="bfloat16") for bits in (3, 4, 5))
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    name: str
+    format: jq.Format | str
+    method: Any = "absmax"
+    calibrated: bool = False
+    on_both_models: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.method + ", calibrated" * (self.calibrated and self.method == "search")
+
+
+RECIPES = [
+    Recipe("int8", "int8"),
+    Recipe("FP8 E4M3", "fp8_e4m3"),
+    Recipe("int5", INT5, "search"),
+    Recipe("NVFP4", "nvfp4", "search"),
+    Recipe("MXFP4", "mxfp4"),
+    *(
+        Recipe(name, fmt, method, method == "gptq", on_both_models=True)
+        for name, fmt in (("int4", INT4), ("NF4", NF4))
+        for method in ("absmax", "search", "gptq")
+    ),
+    Recipe("NF4", NF4, "search", calibrated=True),
+    Recipe("int3", INT3, "gptq", calibrated=True),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    bits: float
+    seconds: float
+    first: measure.Accuracy
+    further: measure.Accuracy
+
+
+def measure_model(
+    name: str, recipes: list[Recipe], scored: pathlib.Path, calibrating: pathlib.Path
+) -> tuple[float, dict[Recipe, Result]]:
+    """The float model's perplexity, and the result of each recipe."""
+    (load, logits), folder = MODELS[name], checkpoint.locate(name)
+    config, params = load(folder)
+    tokenizer = text.load_tokenizer(folder)
+    test, valid = (text.windows(tokenizer, path) for path in (scored, calibrating))
+    if len(test) <= FIRST + FURTHER:
+        raise SystemExit(
+            f"{scored} needs more than {FIRST + FURTHER} windows of {text.WINDOW} tokens."
+        )
+    parts = test[:FIRST], text.spread(test[FIRST:], FURTHER + 1)[1:]
+    batches = [(window[None],) for window in text.spread(valid, CALIBRATING)]
+    apply = jax.jit(functools.partial(logits, config=config))
+    references = [[apply(params, window[None]) for window in part] for part in parts]
+
+    results = {}
+    for recipe in recipes:
+        start = time.perf_counter()
+        qparams = jq.quantize_params(
+            functools.partial(logits, config=config),
+            params,
+            *batches[0],
+            format=lambda path, w, fmt=recipe.format: fmt if path.startswith("layers/") else None,
+            method=recipe.method,
+            calibration=batches if recipe.calibrated else None,
+        )
+        seconds = time.perf_counter() - start
+        leaves = jax.tree.leaves(qparams, is_leaf=lambda a: isinstance(a, jq.QArray))
+        packed = [leaf for leaf in leaves if isinstance(leaf, jq.QArray)]
+        bits = 8 * sum(q.nbytes for q in packed) / sum(q.size for q in packed)
+        run = functools.partial(apply, jq.dequantize(qparams))  # One program serves every format.
+        scores = (
+            measure.score(reference, (run(window[None]) for window in part), part)
+            for reference, part in zip(references, parts, strict=True)
+        )
+        results[recipe] = Result(bits, seconds, *scores)
+    return results[recipes[0]].first.reference_perplexity, results
+
+
+def plot(results: dict[Recipe, Result], baseline: float, path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for label in dict.fromkeys(recipe.label for recipe in results):
+        points = {
+            r.name: (a.bits, a.first.perplexity) for r, a in results.items() if r.label == label
+        }
+        axes.scatter(*zip(*points.values(), strict=True), label=label)
+        for name, point in points.items():
+            is_left = name == "NF4" and label != "search"
+            place = {"xytext": (-5 if is_left else 5, -3), "ha": "right" if is_left else "left"}
+            axes.annotate(name, point, textcoords="offset points", fontsize=8, **place)
+    axes.axhline(baseline, color="grey", linestyle=":", label="float32")
+    axes.set(xlabel="Bits a weight", ylabel="Perplexity of SmolLM2-135M", xlim=(3, 8.8))
+    axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main(calibrating: pathlib.Path, scored: pathlib.Path, picture: pathlib.Path) -> None:
+    first, second = MODELS
+    baseline, results = measure_model(first, RECIPES, scored, calibrating)
+    _, others = measure_model(second, [r for r in RECIPES if r.on_both_models], scored, calibrating)
+    print("| Format | Method | Bits | Seconds | Perplexity | KL | Further KL | GPT-2's KL |")
+    print("| --- " * 8 + f"|\n| float32 | | 32 | | {baseline:.2f} | | | |")
+    for recipe, r in results.items():
+        pooled = ""
+        if other := others.get(recipe):
+            divergences = other.first.divergence, other.further.divergence
+            pooled = f"{np.average(divergences, weights=(FIRST, FURTHER)):.3f}"
+        print(
+            f"| {recipe.name} | {recipe.label} | {r.bits:.2f} | {r.seconds:.0f} | "
+            f"{r.first.perplexity:.2f} | {r.first.divergence:.3f} | {r.further.divergence:.3f} | "
+            f"{pooled} |"
+        )
+    plot(results, baseline, picture)
+    print(f"\nThe plot is in {picture}.")
