@@ -11,7 +11,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/kernels/native
 ASAN := build/asan
 
-.PHONY: demo test test-interpreted test-slow test-asan lint bench compile compile-gpu compile-tpu gpu-check
+.PHONY: demo test test-interpreted test-slow test-asan lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
@@ -46,6 +46,10 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+# At a small size. ARGS=--refresh runs them whole, and writes their outputs.
+notebooks: $(VENV)/installed-notebooks
+	$(BIN)/python -m checks.notebooks $(ARGS)
 
 # Compiles the kernels with the real compilers, and needs no device. Linux and Python 3.12 or later.
 compile: compile-gpu compile-tpu

@@ -11,7 +11,11 @@ import jax
 # Each part, and the options that its `main` takes.
 PARTS = {
     "matmul": (),
-    "model": (),
+    "bandwidth": (),
+    "sweep": (),
+    "model": ("gguf",),
+    "finetuning": ("text", "held_out"),
+    "bert": ("held_out",),
     "elementwise": (),
     "optimizer": (),
     "training": ("text", "plot"),
@@ -23,9 +27,10 @@ add = parser.add_argument
 add("--only", choices=PARTS, help="run just this part")
 add("--text", type=pathlib.Path, help="a megabyte of text or more, to train and calibrate on")
 add("--held-out", type=pathlib.Path, help="other text, on which to measure accuracy")
+add("--gguf", type=pathlib.Path, help="SmolLM2-135M in Q4_0, to time llama.cpp beside the model")
 add("--plot", type=pathlib.Path, help="where the part's plot goes (build/PART.png)")
 options = parser.parse_args()
-for path in (options.text, options.held_out):
+for path in (options.text, options.held_out, options.gguf):
     if path and not path.is_file():
         parser.error(f"{path} is not a file")
 
@@ -33,7 +38,8 @@ jax.config.update("jax_platforms", "cpu")
 print(f"JAX {jax.__version__} on {os.cpu_count()} {platform.machine()} cores")
 for part in [options.only] if options.only else PARTS:
     values = vars(options) | {"plot": options.plot or pathlib.Path("build", f"{part}.png")}
-    needs = " and ".join(f"--{name.replace('_', '-')}" for name in PARTS[part] if not values[name])
+    missing = [name for name in PARTS[part] if not values[name] and name != "gguf"]
+    needs = " and ".join(f"--{name.replace('_', '-')}" for name in missing)
     if needs and options.only:
         parser.error(f"{part} needs {needs}")
     print()

@@ -112,7 +112,7 @@ def plot(results: dict[Recipe, Result], baseline: float, path: pathlib.Path) -> 
         }
         axes.scatter(*zip(*points.values(), strict=True), label=label)
         for name, point in points.items():
-            is_left = name == "NF4" and label != "search"
+            is_left = name in ("NF4", "FP8 E4M3")
             place = {"xytext": (-5 if is_left else 5, -3), "ha": "right" if is_left else "left"}
             axes.annotate(name, point, textcoords="offset points", fontsize=8, **place)
     axes.axhline(baseline, color="grey", linestyle=":", label="float32")

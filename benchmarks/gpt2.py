@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import safetensors.flax
 
+from benchmarks.layers import linear, norm
+
 _PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
 
@@ -31,21 +33,13 @@ def logits(params: dict[str, Any], tokens: jax.Array, config: int) -> jax.Array:
     """`config` is the number of heads."""
 
     def layer(x: jax.Array, p: dict[str, Any]) -> tuple[jax.Array, None]:
-        parts = jnp.split(_linear(_norm(x, *p["ln_1"]), *p["attn.c_attn"]), 3, axis=-1)
+        parts = jnp.split(linear(norm(x, *p["ln_1"]), *p["attn.c_attn"]), 3, axis=-1)
         heads = (part.reshape(*x.shape[:2], config, -1) for part in parts)
         mixed = jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape)
-        x += _linear(mixed, *p["attn.c_proj"])
-        hidden = jax.nn.gelu(_linear(_norm(x, *p["ln_2"]), *p["mlp.c_fc"]))
-        return x + _linear(hidden, *p["mlp.c_proj"]), None
+        x += linear(mixed, *p["attn.c_proj"])
+        hidden = jax.nn.gelu(linear(norm(x, *p["ln_2"]), *p["mlp.c_fc"]))
+        return x + linear(hidden, *p["mlp.c_proj"]), None
 
     x = params["embedding"][tokens] + params["positions"][: tokens.shape[1]]
     x, _ = jax.lax.scan(layer, x, params["layers"])
-    return _norm(x, *params["norm"]) @ params["embedding"].T
-
-
-def _linear(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
-    return x @ w + bias
-
-
-def _norm(x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
-    return jax.nn.standardize(x, epsilon=1e-5) * gain + bias
+    return norm(x, *params["norm"]) @ params["embedding"].T

@@ -1,7 +1,15 @@
 """SmolLM2-135M through `quantized`, beside the same model in float32."""
 
 import functools
+import json
+import os
+import pathlib
+import shutil
+import statistics
+import subprocess
 import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +19,7 @@ from jaxquant.examples import checkpoint, llama, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = list(range(100, 108))
-TOKENS = 64
-ROUNDS = 7
+TOKENS, LONG_PROMPT, ROUNDS = 64, 512, 7
 
 VARIANTS = {
     "int4, int8 compute": (jq.Format("int4"), "int8"),
@@ -22,25 +29,74 @@ VARIANTS = {
 }
 
 
-def main() -> None:
+def timed(fn: Callable[[], Any]) -> tuple[Any, float]:
+    jax.clear_caches()  # Compilation is part of what a user waits for.
+    start = time.perf_counter()
+    return fn(), time.perf_counter() - start
+
+
+def compiled(
+    model: measure.Model, fn: Callable[..., Any], *args: Any, **options: Any
+) -> Callable[[], Any]:
+    jitted = model.jit(fn, **options)
+    return functools.partial(jitted.func.lower(model.params, *args).compile(), model.params, *args)
+
+
+def llama_cpp(gguf: pathlib.Path, samples: list[list[float]]) -> Callable[[], None]:
+    """Each run adds llama.cpp's own times to `samples`: for the prompt, and for decoding."""
+    if not (program := shutil.which("llama-bench")):
+        raise SystemExit("--gguf needs llama.cpp's llama-bench on PATH.")
+    sizes = ["-p", LONG_PROMPT, "-n", TOKENS, "-t", len(os.sched_getaffinity(0)), "-r", 1]
+
+    def run() -> None:
+        command = [program, "-m", gguf, "-o", "json", *map(str, sizes)]
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        samples.append([test["avg_ns"] / 1e9 for test in json.loads(output)])
+
+    return run
+
+
+def main(gguf: pathlib.Path | None) -> None:
     config, params = checkpoint.load(checkpoint.locate(MODEL))
     apply = functools.partial(llama.logits, config=config)
     models, quantizing = {"float32": measure.Model(config, params)}, [""]
     for name, (fmt, compute) in VARIANTS.items():
-        jax.clear_caches()  # Compilation is part of what a user waits for.
-        start = time.perf_counter()
-        qparams = jq.quantize_params(apply, params, np.array([PROMPT]), format=fmt)
-        quantizing.append(f"{time.perf_counter() - start:.1f} s")
-        wrap = functools.partial(jq.quantized, compute=compute)
-        models[name] = measure.Model(config, qparams, wrap)
-    decoders = [measure.decoder(model, PROMPT, TOKENS) for model in models.values()]
-    for decode in decoders:
-        decode()
-    times = measure.median_seconds(decoders, ROUNDS)
+        qparams, seconds = timed(
+            functools.partial(jq.quantize_params, apply, params, np.array([PROMPT]), format=fmt)
+        )
+        quantizing.append(f"{seconds:.1f} s")
+        models[name] = measure.Model(
+            config, qparams, functools.partial(jq.quantized, compute=compute)
+        )
 
-    print(f"| {MODEL} | Weights | Tokens a second | Speed | `quantize_params` |")
-    print("| --- " * 5 + "|")
-    for (name, model), seconds, setup in zip(models.items(), times, quantizing, strict=True):
+    short, long = (llama.empty_cache(config, 1, n) for n in (len(PROMPT) + TOKENS, LONG_PROMPT))
+    runs, compiling = [], []
+    for model in models.values():
+        start = np.array(PROMPT[-1:]), short, np.int32(len(PROMPT) - 1)
+        decode, seconds = timed(
+            functools.partial(compiled, model, llama.decode, *start, count=TOKENS)
+        )
+        runs += [
+            compiled(model, llama.step, np.arange(LONG_PROMPT)[None], long, np.int32(0)),
+            decode,
+        ]
+        compiling.append(seconds)
+    peer: list[list[float]] = []
+    times = measure.median_seconds([*runs, *([llama_cpp(gguf, peer)] if gguf else [])], ROUNDS)
+    reading, decoding = times[: len(runs) : 2], times[1 : len(runs) : 2]
+
+    def speeds(read: float, decode: float) -> str:
+        return f"{decoding[0] / decode:.2f}x | {reading[0] / read:.2f}x"
+
+    print("| Weights and compute | Size | Decoding | Prompt | Compiling | `quantize_params` |")
+    print("| --- " * 6 + "|")
+    for i, (name, model) in enumerate(models.items()):
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(model.params)) / 1e6
-        speed = f"{TOKENS / seconds:.0f} | {times[0] / seconds:.2f}x"
-        print(f"| {name} | {size:.1f} MB | {speed} | {setup} |")
+        figures = f"{speeds(reading[i], decoding[i])} | {compiling[i] / compiling[0]:.2f}x"
+        if not i:
+            rates = TOKENS / decoding[0], LONG_PROMPT / reading[0]
+            figures = "{:.0f} tokens/s | {:.0f} tokens/s | {:.1f} s".format(*rates, compiling[0])
+        print(f"| {name} | {size:.1f} MB | {figures} | {quantizing[i]} |")
+    if gguf:
+        medians = map(statistics.median, zip(*peer[1:], strict=True))
+        print(f"| llama.cpp | {gguf.stat().st_size / 1e6:.1f} MB | {speeds(*medians)} | | |")

@@ -10,14 +10,9 @@ import numpy as np
 import optax
 
 import jaxquant as jq
-from jaxquant.examples import llama
+from jaxquant.examples.byte_model import LENGTH, batches, initial_params, loss
 
-LAYERS, WIDTH, HIDDEN, HEAD = 2, 128, 256, 32
-BATCH, LENGTH, STEPS, STEPS_PER_POINT = 16, 64, 1000, 50
-HELD_OUT_BATCHES = 32
-CONFIG = llama.Config(
-    LAYERS, WIDTH // HEAD, HEAD, 1e-5, tuple(10_000 ** (-np.arange(0, HEAD, 2) / HEAD))
-)
+STEPS, STEPS_PER_POINT, HELD_OUT_BATCHES = 1000, 50, 32
 
 
 def contenders(rate: float) -> dict[str, tuple[optax.GradientTransformation, Any]]:
@@ -33,37 +28,6 @@ def contenders(rate: float) -> dict[str, tuple[optax.GradientTransformation, Any
         "stochastic and 8-bit, bfloat16": (lean(), jnp.bfloat16),
         "stochastic and 8-bit, float16": (lean(loss_scale="dynamic"), jnp.float16),
     }
-
-
-def initial_params(rng: np.random.Generator) -> llama.Params:
-    def linear(inputs: int, outputs: int) -> np.ndarray:
-        return rng.standard_normal((inputs, outputs), np.float32) / inputs**0.5
-
-    def layer() -> llama.Params:
-        mlp = {
-            "gate": linear(WIDTH, HIDDEN),
-            "up": linear(WIDTH, HIDDEN),
-            "down": linear(HIDDEN, WIDTH),
-        }
-        attention = {name: linear(WIDTH, WIDTH) for name in "qkvo"}
-        return {"attn": attention, "mlp": mlp, "attn_norm": ones, "mlp_norm": ones}
-
-    ones = np.ones(WIDTH, np.float32)
-    return {
-        "embedding": linear(WIDTH, 256).T,
-        "layers": [layer() for _ in range(LAYERS)],
-        "norm": ones,
-    }
-
-
-def batches(text: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    starts = rng.integers(len(text) - LENGTH, size=(count, BATCH, 1))
-    return text[starts + np.arange(LENGTH + 1)].astype(np.int32)
-
-
-def loss(params: llama.Params, tokens: jax.Array) -> jax.Array:
-    logits = llama.logits(params, tokens[:, :-1], CONFIG).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def train(

@@ -50,6 +50,12 @@ def init(
       alpha: the update is multiplied by `alpha / rank`. By default it is `rank`.
       where: a function `(path, leaf)` that says whether to adapt a `QArray`, or a float leaf of two
         or more axes. By default every `QArray` is chosen, or with none, every such float leaf.
+
+    Example:
+      >>> params = {"w": jq.quantize(jnp.ones((64, 32)), "nf4"), "bias": jnp.zeros(32)}
+      >>> adapters = jq.lora.init(jax.random.key(0), params, rank=4)
+      >>> adapters["w"].a.shape, adapters["w"].b.shape, adapters["bias"]
+      ((64, 4), (4, 32), None)
     """
     if not is_integer(rank) or rank < 1:
         raise ValueError(f"rank={rank!r} is not allowed; use an integer of 1 or more.")

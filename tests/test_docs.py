@@ -1,12 +1,18 @@
+import doctest
 import pathlib
 import re
 
 import jax
+import jax.numpy as jnp
+import optax
 import pytest
+
+import jaxquant as jq
+from checks import api_reference
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {
-    str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
@@ -15,3 +21,27 @@ PAGES = {
 def test_the_examples_run(page):
     with jax.numpy_rank_promotion("allow"):
         exec(compile("\n".join(PAGES[page]), page, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, value in api_reference.public_objects() if ">>>" in value.__doc__]
+)
+def test_the_docstrings_examples_give_what_they_show(name):
+    docstring = dict(api_reference.public_objects())[name].__doc__
+    names = {"jax": jax, "jnp": jnp, "jq": jq, "optax": optax}
+    examples = doctest.DocTestParser().get_doctest(docstring, names, name, None, None)
+    assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.render()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 Params = dict[str, Any]
-Cache = list[tuple[jax.Array, jax.Array]]  # Each layer's [batch, kv_heads, length, head_dim] twice.
+# Each layer's keys [batch * kv_heads, head_dim, length] and values [..., length, head_dim]. In any
+# other shape than its products take, XLA:CPU copies the cache at every step.
+Cache = list[tuple[jax.Array, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +27,8 @@ class Config:
 
 
 def empty_cache(config: Config, batch: int, length: int, dtype: Any = jnp.float32) -> Cache:
-    shape = (batch, config.kv_heads, length, config.head_dim)
-    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
+    shape = (batch * config.kv_heads, length, config.head_dim)
+    return [(jnp.zeros(shape, dtype).mT, jnp.zeros(shape, dtype)) for _ in range(config.layers)]
 
 
 def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
@@ -34,6 +36,12 @@ def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
     batch, length = tokens.shape
     cache = empty_cache(config, batch, length, params["norm"].dtype)
     return _unembed(params, _hidden(params, tokens, cache, 0, config)[0], config)
+
+
+def loss(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
+    """The mean negative log-likelihood of each of `tokens[batch, length]` but the first."""
+    scores = jax.nn.log_softmax(logits(params, tokens[:, :-1], config).astype(jnp.float32))
+    return -jnp.take_along_axis(scores, tokens[:, 1:, None], axis=-1).mean()
 
 
 def step(
@@ -92,17 +100,17 @@ def _attention(
     def heads(name: str) -> jax.Array:
         return (x @ params[name]).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
 
-    new = _rotate(heads("k"), *rotation), heads("v")
-    keys, values = (
-        lax.dynamic_update_slice_in_dim(old, part, positions[0], axis=2)
-        for old, part in zip(past, new, strict=True)
-    )
     # The query heads that share a key head are stacked as rows, so the cache is read as it lies.
-    queries = _rotate(heads("q"), *rotation).reshape(batch, config.kv_heads, -1, config.head_dim)
-    scores = queries @ keys.mT * config.head_dim**-0.5
-    rows = jnp.tile(positions, queries.shape[2] // length)
+    queries, keys, values = (
+        a.reshape(batch * config.kv_heads, -1, config.head_dim)
+        for a in (_rotate(heads("q"), *rotation), _rotate(heads("k"), *rotation), heads("v"))
+    )
+    keys = lax.dynamic_update_slice_in_dim(past[0], keys.mT, positions[0], axis=2)
+    values = lax.dynamic_update_slice_in_dim(past[1], values, positions[0], axis=1)
+    scores = queries @ keys * config.head_dim**-0.5
+    rows = jnp.tile(positions, queries.shape[1] // length)
     visible = jnp.arange(keys.shape[2])[None, :] <= rows[:, None]
-    mixed = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf)) @ values
+    mixed = jax.nn.softmax(jnp.where(visible[None], scores, -jnp.inf)) @ values
     mixed = mixed.reshape(batch, -1, length, config.head_dim).swapaxes(1, 2)
     return mixed.reshape(batch, length, -1) @ params["o"], (keys, values)
 

@@ -42,12 +42,12 @@ def median_seconds(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float
     """
     rng = np.random.default_rng(0)
     times: list[list[float]] = [[] for _ in runs]
-    for _ in range(rounds):
+    for _ in range(1 + rounds):  # The first compiles.
         for i in rng.permutation(len(runs)):
             start = time.perf_counter()
-            runs[i]()
+            jax.block_until_ready(runs[i]())
             times[i].append(time.perf_counter() - start)
-    return [statistics.median(seconds) for seconds in times]
+    return [statistics.median(seconds[1:]) for seconds in times]
 
 
 @dataclasses.dataclass(frozen=True)

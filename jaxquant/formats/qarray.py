@@ -35,7 +35,8 @@ class QArray:
     """A quantized array. Make one with `quantize`; use it with `@`, `quantized` or `dequantize`.
 
     It passes through `jit`, `vmap`, `scan`, `device_put` and checkpointers like any pytree.
-    Its public attributes are `format`, `dtype` and the properties below; the leaves are not.
+    Its public attributes are `shape`, `ndim`, `size`, `dtype`, `format`, `axis`, `nbytes`,
+    `bits_per_weight` and `T`; the leaves are not.
     """
 
     codes: jax.Array  # [*stack, *channels, words]

@@ -48,6 +48,11 @@ def quantize(
         By default, those before both `axis` and the last two.
       method: `"absmax"` spans each group's range. `"search"` tries some twenty scales and offsets
         for each group, and keeps the one with the least error.
+
+    Example:
+      >>> q = jq.quantize(jnp.ones((256, 8)), "int4")
+      >>> q.shape, q.axis, q.bits_per_weight
+      ((256, 8), 0, 4.5)
     """
     check_method(method, UNCALIBRATED_METHODS)
     return keep_sharding("w", quantize_anywhere(w, format, axis, batch_dims, method), w)

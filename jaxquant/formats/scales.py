@@ -74,7 +74,7 @@ def double_quantize(
     block, dtype = fmt.double_quant, fmt.scale_dtype
     # Any scale serves a group of zeros, so such a group need not widen its block's range. But a
     # table with no zero needs a scale of exactly zero for it.
-    centre = _robust_centre(wanted) * (0 in element_of(fmt).values)
+    centre = _robust_centre(wanted) * float(0 in element_of(fmt).values)
     wanted = jnp.where(wanted == 0, centre, wanted)
     blocks = split_groups(wanted, min(block, max(1, wanted.shape[-1])), "edge")
     deviation = blocks - centre[..., None]

@@ -33,32 +33,39 @@ class Rule:
     platform: str | None
     generations: range | None
     weights: Literal["float", "quantized"] | None
+    compute: Literal["float", "int8"] | None
     matrix_size: range | None
     rows: range | None
     backend: str
     reason: str
 
 
-_SMALL = range(128 * 128)
-_MANY = range(257, sys.maxsize)
+_TINY, _SLIGHT, _SMALL = range(2048), range(64 * 64 + 1), range(128 * 128)
+_ONE, _DOZENS, _MANY = range(2), range(64, sys.maxsize), range(257, sys.maxsize)
+_CALL_COSTS_MORE = "so small a product gains less from the native kernel than calling it costs"
 
 # `auto` takes the first rule that matches. If its back end refuses the product, jnp serves.
+# The CPU's rules follow from `make bench ARGS="--only sweep"`.
 # fmt: off
 TABLE = (
-    #    platform generations      weights      size    rows   back end
-    Rule(None,    None,            "float",     None,   None,  "jnp",
+    #    platform generations      weights      compute  size     rows     back end
+    Rule(None,    None,            "float",     None,    None,    None,    "jnp",
          "no kernel of ours has been measured to beat XLA's own matmul on float weights"),
-    Rule("cpu",   None,            "quantized", None,   None,  "native",
+    Rule("cpu",   None,            "quantized", "float", _SLIGHT, _ONE,    "jnp", _CALL_COSTS_MORE),
+    Rule("cpu",   None,            "quantized", "float", _TINY,   _DOZENS, "jnp", _CALL_COSTS_MORE),
+    Rule("cpu",   None,            "quantized", "int8",  _TINY,   _ONE,    "jnp", _CALL_COSTS_MORE),
+    Rule("cpu",   None,            "quantized", "int8",  _TINY,   _MANY,   "jnp", _CALL_COSTS_MORE),
+    Rule("cpu",   None,            "quantized", None,    None,    None,    "native",
          "it is the fastest on cpu"),
-    Rule(None,    None,            "quantized", _SMALL, None,  "jnp",
+    Rule(None,    None,            "quantized", None,    _SMALL,  None,    "jnp",
          "the weight is too small to fill a kernel's tile"),
-    Rule("cuda",  range(100, 120), "quantized", None,   _MANY, "jnp",
+    Rule("cuda",  range(100, 120), "quantized", None,    None,    _MANY,   "jnp",
          "with so many rows it pays to use this GPU's own tensor-core instructions, as XLA does"),
-    Rule("cuda",  range(80, 130),  "quantized", None,   None,  "pallas_gpu",
+    Rule("cuda",  range(80, 130),  "quantized", None,    None,    None,    "pallas_gpu",
          "it decodes the weight in registers"),
-    Rule("tpu",   range(5, 7),     "quantized", None,   None,  "pallas_tpu",
+    Rule("tpu",   range(5, 7),     "quantized", None,    None,    None,    "pallas_tpu",
          "it decodes the weight in VMEM"),
-    Rule(None,    None,            None,        None,   None,  "jnp",
+    Rule(None,    None,            None,        None,    None,    None,    "jnp",
          "no other back end has kernels for this device"),
 )
 # fmt: on
@@ -99,13 +106,13 @@ def choose(x: Any, w: Matrices, product: Product, request: Request) -> tuple[str
         if refusal := _refusal(request.backend, x, w, product, device):
             raise ValueError(_cannot_run(request.backend, refusal))
         return request.backend, "it was asked for by name"
-    rule = _rule_for(x, w, device)
+    rule = _rule_for(x, w, product, device)
     if refusal := _refusal(rule.backend, x, w, product, device):
         return "jnp", f"{rule.backend} cannot run: {refusal}"
     return rule.backend, rule.reason
 
 
-def _rule_for(x: Any, w: Matrices, device: Device) -> Rule:
+def _rule_for(x: Any, w: Matrices, product: Product, device: Device) -> Rule:
     size, rows = math.prod(w.shape[-2:]), math.prod(x.shape[w.ndim - 2 : -1])
 
     def within(value: Any, values: range | None) -> bool:
@@ -117,6 +124,7 @@ def _rule_for(x: Any, w: Matrices, device: Device) -> Rule:
         if rule.platform in (None, device.platform)
         and within(device.generation, rule.generations)
         and rule.weights in (None, "quantized" if is_qarray(w) else "float")
+        and rule.compute in (None, product.compute or "float")
         and within(size, rule.matrix_size)
         and within(rows, rule.rows)
     )
@@ -141,13 +149,13 @@ def _cannot_run(name: str, why: str) -> str:
     return f"backend={name!r} cannot run this product: {why}. Use 'auto'."
 
 
-def is_left_to_xla(x: Any, w: Matrices, request: Request) -> bool:
+def is_left_to_xla(x: Any, w: Matrices, product: Product, request: Request) -> bool:
     """Whether the product is one plain dot on every platform, which needs no rules of ours."""
     if is_qarray(w):
         return False
     if request.backend != "auto":
         return request.backend == "jnp"
-    return all(_rule_for(x, w, device).backend == "jnp" for device in candidates(request))
+    return all(_rule_for(x, w, product, d).backend == "jnp" for d in candidates(request))
 
 
 def candidates(request: Request) -> list[Device]:

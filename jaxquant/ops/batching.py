@@ -18,7 +18,7 @@ def batchable(
     """`dispatch.run`, for operands that may be empty, mapped or sharded."""
     if not x.size or not w.size:
         return product.epilogue(product.zeros(x, w), bias)
-    if dispatch.is_left_to_xla(x, w, request):
+    if dispatch.is_left_to_xla(x, w, product, request):
         return dispatch.run(x, w, bias, product, request)
     call = custom_vmap(lambda x, w, bias: shardable(x, w, bias, product, request))
 

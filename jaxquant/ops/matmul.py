@@ -40,6 +40,11 @@ def matmul(
         name either runs or raises.
       preferred_element_type: the result's dtype; by default that of `x`. Sums are always wide.
       out_sharding: the result's sharding, as in `jnp.matmul`.
+
+    Example:
+      >>> q = jq.quantize(jnp.full((64, 2), 0.5), "int4")
+      >>> jq.matmul(jnp.ones(64), q).tolist()
+      [32.0, 32.0]
     """
     options = checked_options(compute, backend)
     call = checked_call(x, q, options)

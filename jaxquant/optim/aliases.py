@@ -49,6 +49,12 @@ def adamw(
       clip_norm: the largest global norm of the unscaled gradients, after any accumulation.
       accumulate_steps: take one step on the mean of this many good gradients.
       offload: keep the state in host memory. Experimental.
+
+    Example:
+      >>> tx, w = jq.optim.adamw(1e-3), jnp.ones(2, jnp.bfloat16)
+      >>> updates, state = tx.update(jnp.full_like(w, jnp.inf), tx.init(w), w)
+      >>> bool(updates.any()), int(jq.optim.metrics(state)["skipped_steps"])
+      (False, 1)
     """
     for name, rate in {"learning_rate": learning_rate, "weight_decay": weight_decay}.items():
         if not callable(rate):

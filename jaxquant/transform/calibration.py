@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from tqdm import tqdm
 
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.transform.axes import AxisMap
@@ -14,11 +13,11 @@ from jaxquant.transform.discovery import Use
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.moments import Moments, Sums
 from jaxquant.transform.observed import Observed, Tagged
+from jaxquant.transform.progress import progress_bar
 from jaxquant.transform.tracing import split_arrays, trace
 
 Batch = tuple[Any, ...]
 
-progress_bar = functools.partial(tqdm, leave=False, delay=2)
 
 # A model whose moments would take more is run once for each part of its weights.
 _BYTES_AT_ONCE = 2 << 30

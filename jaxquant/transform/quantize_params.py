@@ -13,9 +13,10 @@ from jaxquant.formats.paths import path_name
 from jaxquant.formats.placement import keep_sharding
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
-from jaxquant.transform.calibration import checked_batches, input_moments, progress_bar
+from jaxquant.transform.calibration import checked_batches, input_moments
 from jaxquant.transform.discovery import find_uses
 from jaxquant.transform.moments import Moments
+from jaxquant.transform.progress import progress_bar
 from jaxquant.transform.tracing import is_array, split_arrays, trace
 
 FormatChoice = Format | str | Callable[[str, Any], Format | str | None]

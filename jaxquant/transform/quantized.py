@@ -30,6 +30,15 @@ def quantized(
       fn: any JAX function. Only arrays are traced; other arguments reach it as they are.
       compute: as in `matmul`. Products that int8 compute cannot apply to use float compute.
       backend: as in `matmul`.
+
+    Example:
+      >>> apply = lambda params, x: x @ params["w"].T
+      >>> params, x = {"w": jnp.ones((2, 64))}, jnp.ones(64)
+      >>> qparams = jq.quantize_params(apply, params, x, format="nf4")
+      >>> qparams["w"]
+      QArray(float32[2, 64], Format('nf4', group_size=64), axis=1)
+      >>> jax.jit(jq.quantized(apply))(qparams, x).tolist()
+      [64.0, 64.0]
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")

@@ -1,4 +1,5 @@
 import functools
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -29,10 +30,14 @@ def lowered(x, q, platform="cpu", **options):
 def test_auto_takes_the_native_kernel_on_a_cpu(operands):
     x, q = operands
     assert library.TARGET in lowered(x, q)
-    assert jq.explain(x, q).startswith("native (AVX2 GEMV, float compute), because")
+    assert re.match(
+        r"native \((AVX2|AVX-512 VNNI) GEMV, float compute\), because", jq.explain(x, q)
+    )
     many = jax.ShapeDtypeStruct((3, 5, 96), jnp.float32)
     assert "GEMM, int8 compute" in jq.explain(many, q, compute="int8")
     assert "transposed" in jq.explain(q, jnp.ones(8))
+    assert "than calling it costs" in jq.explain(x[0], q)
+    assert library.TARGET not in lowered(x[0], q)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])

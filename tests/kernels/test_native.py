@@ -1,6 +1,8 @@
 """What is particular to the C++ kernel. Its results are tested in test_products.py."""
 
-import concurrent.futures
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant.formats.rearrange import as_matrices
+from jaxquant.kernels import native as native_backend
+from jaxquant.kernels.device import CPU
+from jaxquant.kernels.interface import Product
 from jaxquant.kernels.native import library
 from tests import reference
 from tests.reference import assert_close
@@ -36,6 +42,7 @@ def call_handler(**changes):
         "result": (1, 2, 8),
         "transposed": False,
         "int8": False,
+        "allow_vnni": True,
         "group": np.int64(32),
         "block": np.int64(0),
         "table": ABSENT,
@@ -84,13 +91,47 @@ def test_the_handler_checks_its_buffers(changes, message):
         call_handler(**changes)
 
 
-def test_threads_calling_at_once_get_the_same_result(normal):
-    x, q = normal(9, 1024), jq.quantize(normal(1024, 512), "int4")
+@pytest.mark.parametrize("fmt", [reference.FORMATS[i] for i in (0, 3, 7, 9, 10)], ids=str)
+def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
+    if library.instructions() == "AVX2":
+        pytest.skip("every other test runs them")
+    monkeypatch.setattr(library, "instructions", lambda: "AVX2")
+    q = jq.quantize(normal(1100, 75), fmt)
+    w, matrices = reference.decode(q), as_matrices(q, ())
+    for rows in (1, 3, 7):
+        x, g = normal(rows, 1100), normal(rows, 75)
+        for operand, product, want in [
+            (x, Product(), x @ w),
+            (x, Product(compute="int8"), reference.int8_product(x, q)),
+            (g, Product(transposed=True), g @ w.T),
+        ]:
+            assert_close(
+                native_backend.run(jnp.asarray(operand), matrices, None, product, CPU), want
+            )
 
-    def product(_):
-        return np.asarray(jq.matmul(x, q, backend="native"))
 
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        first, *others = pool.map(product, range(64))
-    assert_close(first, x @ reference.decode(q))
-    assert all(np.array_equal(first, other) for other in others)
+CALLERS = """
+import concurrent.futures, os, sys
+if sys.argv[1] == "one core":
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import numpy as np, jaxquant as jq
+
+q, x = jq.load(sys.argv[2])
+def product(i):
+    return np.asarray(jq.matmul(x[: (1, 9)[i % 2]], q, compute="int8", backend="native"))[0]
+with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    np.save(sys.argv[3], list(pool.map(product, range(400))))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_eight_threads_on_every_core_or_on_one_get_the_same_results(tmp_path, normal):
+    x, q, results = normal(9, 1024), jq.quantize(normal(1024, 512), "int4"), []
+    jq.save(inputs := tmp_path / "inputs.safetensors", (q, x))
+    for cores in ("every core", "one core"):
+        command = [sys.executable, "-c", CALLERS, cores, inputs, tmp_path / "results.npy"]
+        subprocess.run(command, check=True, timeout=300, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+        results.append(np.load(tmp_path / "results.npy"))
+    for kernel in (0, 1):  # The GEMV, and the GEMM.
+        (only,) = np.unique(np.concatenate(results)[kernel::2], axis=0)
+        assert_close(only, reference.int8_product(x, q)[0])

@@ -200,6 +200,15 @@ def test_under_shard_map_a_cut_depth_is_only_searched(normal):
     np.testing.assert_array_equal(q["down"].codes, want.codes)
 
 
+@pytest.mark.parametrize("fmt", [FORMATS[2], FORMATS[3], *JNP_FORMATS[-3:]], ids=str)
+def test_strict_promotion_in_64_bit_mode(fmt, correlated, normal):
+    w, x = normal(100, 24), correlated(1000)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        q = jq.quantize_params(linear, w, x, format=fmt, method="gptq", calibration=[(x,)])
+        assert relative_error(x @ q, x @ w) < 0.06
+        assert relative_error(jq.fake_quantize(w, fmt, method="search"), w) < 0.11
+
+
 X = np.ones((2, 4), np.float32)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant.transform import quantize_params as module
+from jaxquant.transform import progress
 from tests import reference
 from tests.reference import assert_close
 from tests.transform.checks import is_quantized
@@ -84,10 +84,10 @@ def test_a_jitted_model_can_be_quantized_twice(normal):
 
 
 def test_long_work_shows_progress(params, capsys, monkeypatch):
-    monkeypatch.setattr(module, "_SECONDS_BEFORE_PROGRESS_BAR", 1000)
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_PROGRESS_BAR", 1000)
     jq.quantize_params(model, params, IDS, format="int4")
     assert not capsys.readouterr().err
-    monkeypatch.setattr(module, "_SECONDS_BEFORE_PROGRESS_BAR", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_PROGRESS_BAR", 0)
     jq.quantize_params(model, params, IDS, format="int4")
     assert "Quantizing" in capsys.readouterr().err
 
@@ -102,8 +102,8 @@ def test_bad_arguments_are_named(params):
     qparams = jq.quantize_params(model, params, IDS, format="int4")
     with pytest.raises(TypeError, match="already quantized at 'layers/0/w'"):
         jq.quantize_params(model, qparams, IDS, format="int4")
-    with pytest.raises(ValueError, match=r"format='int5'.*nf4"):
-        jq.quantize_params(model, params, IDS, format="int5")
+    with pytest.raises(ValueError, match=r"format='int9'.*nf4"):
+        jq.quantize_params(model, params, IDS, format="int9")
     with pytest.raises(TypeError, match=r"'layers/0/w', format=True"):
         jq.quantize_params(model, params, IDS, format=lambda path, leaf: True)
     with pytest.raises(TypeError, match="fn must be"):

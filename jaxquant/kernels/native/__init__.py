@@ -25,7 +25,7 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
 
 def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     is_gemv = x.shape[-2] <= _GEMV_ROWS and not product.transposed
-    return "AVX2 GEMV" if is_gemv else "AVX2 batch-reduce GEMM"
+    return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
 
 
 def run(
@@ -44,6 +44,7 @@ def run(
         *operands,
         transposed=product.transposed,
         int8=is_int8,
+        allow_vnni=library.instructions() != "AVX2",
         group=np.int64(group_length(q.format, depth)),
         block=np.int64(q.format.double_quant),
         table=np.array(element.int8_table if is_int8 else element.table or (), np.float32),

@@ -1,7 +1,7 @@
 // Lays out the activations for the kernels, and quantizes them for int8 compute.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 // The inner axis is cut into blocks of this many steps, so that 16 channels of one fit in L1.
 constexpr int64_t kBlockSteps = 256;
@@ -34,7 +34,7 @@ class Activations {
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
         spans_(Arithmetic::kInteger ? CeilDiv(chunks, span_chunks) * rows_ : 0) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
-    ParallelFor(workers, CeilDiv(rows_, task_rows), [&](int64_t task) {
+    ParallelFor(workers, CeilDiv(rows_, task_rows), kBetweenSmallProducts, [&](int64_t task) {
       const int64_t end = std::min(rows_, (task + 1) * task_rows);
       for (int64_t row = task * task_rows; row < end; ++row) Prepare(row);
     });
@@ -115,4 +115,4 @@ class Activations {
   Scratch<Span> spans_;
 };
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

@@ -1,8 +1,8 @@
-// The three ways to multiply. Each takes one "step" at a time: a vector of weights for eight
+// The ways to multiply. Each takes one "step" at a time: a vector of weights for eight
 // channels, times four bytes of activations broadcast to every lane.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 JQ_INLINE __m256i Broadcast(const int32_t* step) { return _mm256_set1_epi32(*step); }
 
@@ -10,8 +10,10 @@ JQ_INLINE __m256i Broadcast(const int32_t* step) { return _mm256_set1_epi32(*ste
 struct FloatArithmetic {
   using Sum = __m256;
   static constexpr bool kInteger = false;
+  static constexpr bool kNarrowSums = false;
   static constexpr int kChunkSteps = 32;
   static constexpr int kTileRows = 6;
+  static constexpr int kLatency = 4;  // Cycles before a sum can take its next step.
 
   template <class Codes>
   static Scales ScalesFor(const Weights& w, int64_t matrix) {
@@ -35,6 +37,7 @@ struct FloatArithmetic {
 struct IntegerArithmetic {
   using Sum = __m256i;
   static constexpr bool kInteger = true;
+  static constexpr bool kNarrowSums = false;
 
   template <class Codes>
   static Scales ScalesFor(const Weights& w, int64_t matrix) {
@@ -42,18 +45,55 @@ struct IntegerArithmetic {
   }
 };
 
-// int8 compute on 4-bit integers: a step is four weights. Sums stay in 16 bits for one chunk,
-// which is at most 16 * 15 * 127 a lane.
-struct NibbleArithmetic : IntegerArithmetic {
-  static constexpr bool kNarrowSums = true;
+// A step is a quad of unsigned weights.
+template <class Codes>
+struct QuadArithmetic : IntegerArithmetic {
   static constexpr int kChunkSteps = 8;
-  static constexpr int kTileRows = 4;
 
   template <class F>
-  static JQ_INLINE void ForEachStep(const Int4Codes&, const uint8_t* chunk, int64_t stride,
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
                                     const float*, F&& use) {
-    Int4Codes::ForEachQuad(chunk, stride, use);
+    codes.ForEachQuad(chunk, stride, use);
   }
+
+  // Stores a chunk of quantized activations in the order of the codes' Position.
+  static JQ_INLINE void StoreChunk(const __m256i (&x)[4], int32_t* out) {
+    __m256i bytes;
+    if constexpr (Codes::kChunkBytes == kChunk) {
+      bytes = _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
+      bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    } else {
+      bytes = _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[2]), _mm256_packs_epi32(x[1], x[3]));
+      const __m128i order = _mm_setr_epi8(0, 4, 1, 5, 8, 12, 9, 13, 2, 6, 3, 7, 10, 14, 11, 15);
+      bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
+    }
+    _mm256_store_si256(reinterpret_cast<__m256i*>(out), bytes);
+  }
+};
+
+#if JQ_HAS_VNNI
+
+// One instruction multiplies and sums a quad in 32 bits, whatever the codes.
+template <class Codes>
+struct Int8Arithmetic : QuadArithmetic<Codes> {
+  static constexpr int kTileRows = 6;
+  static constexpr int kLatency = 4;
+
+  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
+    // Given the intrinsic, GCC copies each sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+  }
+};
+
+#else
+
+// int8 compute on 4-bit integers. Sums stay in 16 bits for one chunk, which is at most
+// 16 * 15 * 127 a lane.
+struct NibbleArithmetic : QuadArithmetic<Int4Codes> {
+  static constexpr bool kNarrowSums = true;
+  static constexpr int kTileRows = 4;
+  static constexpr int kLatency = 1;
 
   static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
     sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
@@ -64,23 +104,14 @@ struct NibbleArithmetic : IntegerArithmetic {
   static JQ_INLINE __m256i Widen(__m256i sum) {
     return _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
   }
-
-  // Stores a chunk of quantized activations in the order of Int4Codes::Position.
-  static JQ_INLINE void StoreChunk(const __m256i (&x)[4], int32_t* out) {
-    const __m256i bytes =
-        _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[2]), _mm256_packs_epi32(x[1], x[3]));
-    const __m256i order = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 4, 1, 5, 8, 12, 9, 13, 2, 6, 3, 7, 10, 14, 11, 15));
-    _mm256_store_si256(reinterpret_cast<__m256i*>(out), _mm256_shuffle_epi8(bytes, order));
-  }
 };
 
 // int8 compute on 8-bit values: a step is two weights, widened to 16 bits because the byte
 // multiply would saturate.
 struct WideArithmetic : IntegerArithmetic {
-  static constexpr bool kNarrowSums = false;
   static constexpr int kChunkSteps = 16;
   static constexpr int kTileRows = 4;
+  static constexpr int kLatency = 1;
 
   template <class Codes, class F>
   static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
@@ -94,8 +125,6 @@ struct WideArithmetic : IntegerArithmetic {
     return sum;
   }
 
-  static JQ_INLINE __m256i Widen(__m256i sum) { return sum; }
-
   static JQ_INLINE void StoreChunk(const __m256i (&x)[4], int32_t* out) {
     Unroll<2>([&](auto half) JQ_LAMBDA {
       const __m256i words = _mm256_packs_epi32(x[2 * half], x[2 * half + 1]);
@@ -105,4 +134,10 @@ struct WideArithmetic : IntegerArithmetic {
   }
 };
 
-}  // namespace jaxquant
+template <class Codes>
+using Int8Arithmetic =
+    std::conditional_t<std::is_same_v<Codes, Int4Codes>, NibbleArithmetic, WideArithmetic>;
+
+#endif
+
+}  // namespace jaxquant::JQ_ISA

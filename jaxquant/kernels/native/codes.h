@@ -5,7 +5,7 @@
 // whose every lane holds the levels of four weights, a byte each.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 // What the two kinds of integer code share.
 template <class Codes, int Bits>
@@ -134,10 +134,17 @@ class TableCodes {
     });
   }
 
+  // Quads of the rounded table's values.
+  template <class F>
+  JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) const {
+    Int4Codes::ForEachQuad(chunk, stride, [&](auto quad, __m256i levels) JQ_LAMBDA {
+      use(quad, _mm256_shuffle_epi8(rounded_, levels));
+    });
+  }
+
   template <class F>
   JQ_INLINE void ForEachPair(const uint8_t* chunk, int64_t stride, F&& use) const {
-    Int4Codes::ForEachQuad(chunk, stride, [&](auto quad, __m256i levels) JQ_LAMBDA {
-      const __m256i values = _mm256_shuffle_epi8(rounded_, levels);
+    ForEachQuad(chunk, stride, [&](auto quad, __m256i values) JQ_LAMBDA {
       use(Int4Codes::Position(quad, 0) / 2, _mm256_and_si256(values, _mm256_set1_epi16(255)));
       use(Int4Codes::Position(quad, 1) / 2, _mm256_srli_epi16(values, 8));
     });
@@ -178,4 +185,4 @@ class Panels {
   std::vector<uint8_t> padded_;
 };
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

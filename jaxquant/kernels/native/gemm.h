@@ -2,7 +2,7 @@
 // weights is decoded once into L1, and multiplied by tiles of rows whose sums stay in registers.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 // Adds the products of one chunk to a tile of Rows x 16.
 template <class Arithmetic, int Rows, class Sum>
@@ -126,12 +126,17 @@ void Gemm(const Problem& p, const Workers& workers) {
   constexpr int64_t kTile = Arithmetic::kTileRows;
   const int64_t rows = CeilDiv(CeilDiv(p.rows, CeilDiv(p.rows, kMostRows)), kTile) * kTile;
   const int64_t row_tasks = CeilDiv(p.rows, rows);
-  const int64_t wanted = CeilDiv(workers.count * kTasksPerWorker, p.stack * row_tasks);
+  // A helper would wake too late for a product of fewer multiplications. Decoding a weight costs
+  // about as much as eight rows do.
+  constexpr double kLeastShared = 4e6;
+  const bool is_small = (p.rows + 8.0) * p.stack * p.inner() * p.outer() < kLeastShared;
+  const Workers team = is_small ? Workers{1, {}} : workers;
+  const int64_t wanted = is_small ? 1 : CeilDiv(team.count * kTasksPerWorker, p.stack * row_tasks);
   const int64_t columns =
       std::min(kMostColumns, CeilDiv(p.outer(), wanted * kStripColumns) * kStripColumns);
   const int64_t column_tasks = CeilDiv(p.outer(), columns);
 
-  ParallelFor(workers, p.stack * row_tasks * column_tasks, [&](int64_t task) {
+  ParallelFor(team, p.stack * row_tasks * column_tasks, kNoWait, [&](int64_t task) {
     const int64_t column = task % column_tasks * columns;
     const int64_t row = task / column_tasks % row_tasks * rows;
     const int64_t matrix = task / column_tasks / row_tasks;
@@ -140,4 +145,4 @@ void Gemm(const Problem& p, const Workers& workers) {
   });
 }
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

@@ -1,28 +1,32 @@
 // The kernel for few rows. It streams the codes once, and decodes them in registers.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 constexpr int kGemvRows = 3;
-constexpr int64_t kLeastPrefetchBytes = 4096;
+
+// How far the prefetching runs ahead of the products: a panel, or more if panels are small.
+JQ_INLINE int64_t PrefetchDistance(int64_t stride) {
+  return std::max<int64_t>(kLanes * stride, 8 << 10);
+}
 
 // Computes `Rows` rows of eight channels. `groups` is as Scales::DecodePanel writes it.
 template <class Arithmetic, int Rows, class Codes>
 void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const float* groups,
                const Activations<Arithmetic>& x, int64_t row, __m256 (&total)[Rows]) {
-  // A float sum takes four cycles, so keep several going. An integer sum takes one.
-  constexpr int kChains = Arithmetic::kInteger ? 1 : Rows == 1 ? 4 : 2;
+  constexpr int kChains = CeilDiv(Arithmetic::kLatency, Rows);
   constexpr int64_t kPanelChunkBytes = kLanes * Codes::kChunkBytes;
-  const int64_t ahead = std::max(kLanes * stride, kLeastPrefetchBytes);
+  const int64_t ahead = PrefetchDistance(stride);
   // A table has no bias, so its scale can wait for the end of the group.
   constexpr bool kScaleLast = !Arithmetic::kInteger && std::is_same_v<Codes, TableCodes>;
   for (int64_t c = 0, span = 0, left = x.group_spans; c < x.chunks; ++span) {
     typename Arithmetic::Sum sums[Rows][kChains] = {};
     [[maybe_unused]] __m256i dots[Rows] = {};
     for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
-      // Eight short rows defeat the hardware prefetcher, so fetch the next panel, in order.
+      // Eight short rows defeat the hardware prefetcher, so fetch a later panel, in order. It goes
+      // to L2, which has more requests in flight than L1.
       Unroll<kPanelChunkBytes / kCacheLine>([&](auto line) JQ_LAMBDA {
-        Prefetch(panel, ahead + c * kPanelChunkBytes + line * kCacheLine);
+        Prefetch</*Locality=*/2>(panel, ahead + c * kPanelChunkBytes + line * kCacheLine);
       });
       const int32_t* steps = x.Steps(row, c);
       int turn = 0;
@@ -41,7 +45,7 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
       } else {
         Arithmetic::ForEachStep(codes, chunk, stride, groups, accumulate);
       }
-      if constexpr (Arithmetic::kInteger) {
+      if constexpr (Arithmetic::kNarrowSums) {
         Unroll<Rows>([&](auto r) JQ_LAMBDA {
           dots[r] = _mm256_add_epi32(dots[r], Arithmetic::Widen(sums[r][0]));
           sums[r][0] = _mm256_setzero_si256();
@@ -50,6 +54,7 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
     }
     Unroll<Rows>([&](auto r) JQ_LAMBDA {
       if constexpr (Arithmetic::kInteger) {
+        for (const __m256i& sum : sums[r]) dots[r] = _mm256_add_epi32(dots[r], sum);
         total[r] = AddSpan(total[r], dots[r], groups, x.Spans(row, span)[r]);
       } else {
         __m256 sum = sums[r][0];
@@ -67,14 +72,15 @@ void Gemv(const Problem& p, const Workers& workers) {
   const Weights& w = p.w;
   const Activations<Arithmetic> x(p, workers);
   const Codes codes(w);
-  // Long tasks keep the prefetching unbroken; several for each worker even out their speeds.
-  constexpr int64_t kLeastTaskBytes = 32 << 10, kTasksPerWorker = 8;
-  const int64_t panels = CeilDiv(w.channels, kLanes);
-  const int64_t task_panels = std::max(CeilDiv(kLeastTaskBytes, kLanes * w.row_bytes()),
-                                       CeilDiv(p.stack * panels, workers.count * kTasksPerWorker));
+  // Each task starts with a wait for memory, but several for each worker even out their speeds.
+  constexpr int64_t kLeastTaskBytes = 32 << 10, kLongTaskBytes = 256 << 10;
+  const int64_t panels = CeilDiv(w.channels, kLanes), panel_bytes = kLanes * w.row_bytes();
+  const int64_t share = p.stack * panels * panel_bytes / workers.count;
+  const int64_t task_bytes = std::clamp(kLongTaskBytes, share / 8, share / 2);
+  const int64_t task_panels = CeilDiv(std::max(kLeastTaskBytes, task_bytes), panel_bytes);
   const int64_t tasks = CeilDiv(panels, task_panels);
 
-  ParallelFor(workers, p.stack * tasks, [&](int64_t task) {
+  ParallelFor(workers, p.stack * tasks, kBetweenSmallProducts, [&](int64_t task) {
     const int64_t matrix = task / tasks, row = matrix * p.rows;
     const int64_t first = task % tasks * task_panels * kLanes;
     const int64_t end = std::min(w.channels, first + task_panels * kLanes);
@@ -82,6 +88,9 @@ void Gemv(const Problem& p, const Workers& workers) {
     const Scratch<float> scratch(scales.PanelSize() + scales.StagingSize());
     float* groups = scratch.data();
     Panels packed(w, matrix);
+    for (int64_t i = 0; i < PrefetchDistance(w.row_bytes()); i += kCacheLine) {
+      Prefetch</*Locality=*/2>(w.rows(matrix), first * w.row_bytes() + i);
+    }
     for (int64_t channel = first; channel < end; channel += kLanes) {
       scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
       WithConstant<kGemvRows>(p.rows, [&](auto rows) JQ_LAMBDA {
@@ -97,4 +106,4 @@ void Gemv(const Problem& p, const Workers& workers) {
   });
 }
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

@@ -93,23 +93,29 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   w.centre = static_cast<const float*>(centre.untyped_data());
 }
 
+enum Instructions { kTooOld, kAvx2, kVnni };
+
 // Asks the CPU itself, since not every compiler's runtime initialises __builtin_cpu_supports.
-bool CpuIsSupported() {
-  constexpr unsigned kFeatures = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE, kYmmState = 6;
-  unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kFeatures) != kFeatures) return false;
-  asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));  // Does the system save the registers?
-  if ((a & kYmmState) != kYmmState) return false;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+Instructions BestInstructions() {
+  constexpr unsigned kFeatures = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
+  constexpr unsigned kAvx512 = bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ;
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kFeatures) != kFeatures) return kTooOld;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // Which registers the system saves.
+  if ((saved & kYmmState) != kYmmState) return kTooOld;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return kTooOld;
+  const bool has_avx512 = (saved & kZmmState) == kZmmState && (b & kAvx512) == kAvx512;
+  return has_avx512 && (c & bit_AVX512VNNI) ? kVnni : kAvx2;
 }
 
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
                   ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer block_scales,
                   ffi::AnyBuffer centre, ffi::ResultBufferR3<ffi::F32> y, bool transposed,
-                  bool int8, int64_t group, int64_t block, ffi::Span<const float> table, float unit,
-                  ffi::Span<const float> tree) try {
-  static const bool supported = CpuIsSupported();  // CPUID is slow in a virtual machine.
-  Require(supported, "this CPU lacks AVX2, FMA or F16C");
+                  bool int8, bool allow_vnni, int64_t group, int64_t block,
+                  ffi::Span<const float> table, float unit, ffi::Span<const float> tree) try {
+  static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
+  Require(best != kTooOld, "this CPU lacks AVX2, FMA or F16C");
   const auto in = x.dimensions(), out = y->dimensions();
   Require(in[0] == out[0] && in[1] == out[1], "x and the result must have the same leading axes");
   Require(x.element_count() > 0 && y->element_count() > 0, "x and the result must not be empty");
@@ -130,7 +136,8 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   ReadBlocks(block_scales, centre, block, tree, p);
 
   const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
-  MatmulAvx2(p, Workers{std::max<int64_t>(1, pool.num_threads()), schedule});
+  const auto matmul = allow_vnni && best == kVnni ? vnni::Matmul : avx2::Matmul;
+  matmul(p, Workers{std::max<int64_t>(1, pool.num_threads()), schedule});
   return ffi::Error::Success();
 } catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument(std::string("jaxquant's native matmul: ") + error.what());
@@ -142,7 +149,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
 
 #pragma GCC visibility push(default)
 
-extern "C" int JaxquantCpuIsSupported() { return CpuIsSupported(); }
+extern "C" int JaxquantInstructions() { return BestInstructions(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                               ffi::Ffi::Bind()
@@ -156,6 +163,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<bool>("transposed")
                                   .Attr<bool>("int8")
+                                  .Attr<bool>("allow_vnni")
                                   .Attr<int64_t>("group")
                                   .Attr<int64_t>("block")
                                   .Attr<ffi::Span<const float>>("table")

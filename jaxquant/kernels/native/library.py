@@ -9,20 +9,32 @@ import jax
 TARGET = "jaxquant_matmul"
 
 
-@functools.cache
+_INSTRUCTIONS = (None, "AVX2", "AVX-512 VNNI")  # `Instructions` in handler.cc
+
+
 def load_failure() -> str | None:
     """Loads the library on first use. Returns why it cannot serve, or None if it can."""
+    return _load()[1]
+
+
+def instructions() -> str | None:
+    """The best that both this CPU and the library have."""
+    return _load()[0]
+
+
+@functools.cache
+def _load() -> tuple[str | None, str | None]:
     spec = importlib.util.find_spec("jaxquant.kernels.native._kernel")
     if spec is None or spec.origin is None:
-        return (
+        return None, (
             "it was not built, which takes an x86-64 machine with a C++ compiler when jaxquant is "
             "installed"
         )
     try:
         library = ctypes.CDLL(spec.origin)
-        if not library.JaxquantCpuIsSupported():
-            return "this CPU lacks AVX2, FMA or F16C"
+        if not (best := _INSTRUCTIONS[library.JaxquantInstructions()]):
+            return None, "this CPU lacks AVX2, FMA or F16C"
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.JaxquantMatmul), "cpu")
-    except (OSError, jax.errors.JaxRuntimeError) as error:
-        return f"it could not be loaded, so jaxquant needs reinstalling ({error})"
-    return None
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
+        return None, f"it could not be loaded, so jaxquant needs reinstalling ({error})"
+    return best, None

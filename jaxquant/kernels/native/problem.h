@@ -59,7 +59,12 @@ struct Problem {
   int64_t outer() const { return transposed ? w.depth : w.channels; }
 };
 
-// Needs AVX2, FMA and F16C. Throws std::bad_alloc.
-void MatmulAvx2(const Problem& problem, const Workers& workers);
+// Each needs the instructions that its .cc file names, and throws std::bad_alloc.
+namespace avx2 {
+void Matmul(const Problem& problem, const Workers& workers);
+}
+namespace vnni {
+void Matmul(const Problem& problem, const Workers& workers);
+}
 
 }  // namespace jaxquant

@@ -1,7 +1,7 @@
 // Decodes the scales of every format into one form: weight = level * scale + bias.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 // The eight values from `index` on, as floats.
 JQ_INLINE __m256 LoadEight(Values v, int64_t index) {
@@ -135,4 +135,4 @@ class Scales {
   const float zero_, unit_;
 };
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

@@ -1,10 +1,11 @@
-// Small AVX2 and memory helpers. This header and those after it in avx2.cc are parts of that file.
+// Small AVX2 and memory helpers. This header and those after it in kernels.h are parts of that
+// file.
 #pragma once
 
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 constexpr int kLanes = 8;
 constexpr int kCacheLine = 64;
@@ -28,7 +29,7 @@ JQ_INLINE void WithConstant(int64_t n, F&& f) {
 }
 
 // Stops the compiler from reordering a chain of sums, which would spill the accumulators.
-JQ_INLINE void KeepInRegister(__m256i& v) { asm("" : "+x"(v)); }
+JQ_INLINE void KeepInRegister(__m256i& v) { asm("" : "+v"(v)); }
 
 // Takes an offset, since the address may lie past the buffer, where a pointer may not point.
 // A locality of 3 fetches into L1, and 2 into L2.
@@ -93,4 +94,4 @@ class Scratch {
   T* data_;
 };
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

@@ -2,7 +2,7 @@
 // Each class serves the columns [first, first + count) of one matrix.
 #pragma once
 
-namespace jaxquant {
+namespace jaxquant::JQ_ISA {
 
 constexpr int64_t kStripColumns = 2 * kLanes;
 
@@ -137,4 +137,4 @@ class DepthStrips {
   Scratch<float> affine_;
 };
 
-}  // namespace jaxquant
+}  // namespace jaxquant::JQ_ISA

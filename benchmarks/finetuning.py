@@ -1,0 +1,77 @@
+"""QLoRA on SmolLM2-135M: a step beside LoRA on the float32 model, and what training gains."""
+
+import functools
+import pathlib
+import time
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import jaxquant as jq
+from benchmarks.model import MODEL
+from jaxquant.examples import checkpoint, llama, measure, text
+
+BATCH, LENGTH, STEPS, ROUNDS, HELD_OUT_WINDOWS = 2, 257, 40, 5, 4
+
+
+def in_layers(path: str, _: Any) -> bool:
+    return path.startswith("layers/")
+
+
+def main(training: pathlib.Path, held_out: pathlib.Path) -> None:
+    folder = checkpoint.locate(MODEL)
+    (config, params), tokenizer = checkpoint.load(folder), text.load_tokenizer(folder)
+    windows = text.spread(text.windows(tokenizer, training, LENGTH), BATCH * STEPS)
+    batches = np.resize(
+        np.random.default_rng(0).permutation(windows), (STEPS, BATCH, windows.shape[1])
+    )
+    loss, fmt = functools.partial(llama.loss, config=config), jq.Format("nf4", double_quant=True)
+    qparams = jq.quantize_params(loss, params, batches[0], format=fmt, method="search")
+    tx = jq.optim.adamw(optax.linear_schedule(2e-3, 0, STEPS))
+
+    def adapted_loss(adapters: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
+        return jq.quantized(loss)(jq.lora.attach(frozen, adapters), tokens)
+
+    def step(adapters: Any, state: Any, frozen: Any, tokens: jax.Array) -> tuple[Any, Any]:
+        updates, state = tx.update(
+            jax.grad(adapted_loss)(adapters, frozen, tokens), state, adapters
+        )
+        return optax.apply_updates(adapters, updates), state
+
+    adapters = jq.lora.init(jax.random.key(0), params, where=in_layers)
+    state, models = tx.init(adapters), {"LoRA, float32": params, "QLoRA, NF4": qparams}
+    steps, runs, compiling = [], [], []
+    for frozen in models.values():
+        start = time.perf_counter()
+        steps.append(jax.jit(step).lower(adapters, state, frozen, batches[0]).compile())
+        compiling.append(time.perf_counter() - start)
+        runs.append(functools.partial(steps[-1], adapters, state, frozen, batches[0]))
+    times = measure.median_seconds(runs, ROUNDS)
+    print(
+        f"| A step of {BATCH} x {LENGTH - 1} tokens | Speed | Arguments | Temporaries | Compiling |"
+    )
+    print("| --- " * 5 + "|")
+    for name, compiled, seconds, wait in zip(models, steps, times, compiling, strict=True):
+        memory = compiled.memory_analysis()
+        speed = f"{seconds:.2f} s" if compiled is steps[0] else f"{times[0] / seconds:.2f}x"
+        sizes = (
+            f"{n / 1e6:.0f} MB |"
+            for n in (memory.argument_size_in_bytes, memory.temp_size_in_bytes)
+        )
+        print(f"| {name} | {speed} |", *sizes, f"{wait:.0f} s |")
+
+    unseen, score = text.windows(tokenizer, held_out)[:HELD_OUT_WINDOWS], jax.jit(adapted_loss)
+
+    def perplexity(adapters: Any) -> float:
+        return np.exp(np.mean([score(adapters, qparams, window[None]) for window in unseen]))
+
+    before, start = perplexity(adapters), time.perf_counter()
+    for tokens in batches:
+        adapters, state = jax.block_until_ready(steps[1](adapters, state, qparams, tokens))
+    seconds = time.perf_counter() - start
+    print(
+        f"\n{STEPS} steps of QLoRA took {seconds:.0f} s, and brought held-out perplexity from "
+        f"{before:.2f} to {perplexity(adapters):.2f}."
+    )

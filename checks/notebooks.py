@@ -1,0 +1,38 @@
+"""Executes the notebooks: at a small size, or with --refresh at full size, keeping the outputs."""
+
+import argparse
+import os
+import pathlib
+import tempfile
+import time
+
+import nbclient
+import nbformat
+
+NOTEBOOKS = sorted((pathlib.Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+
+
+def execute(path: pathlib.Path, keep_outputs: bool) -> None:
+    notebook, start = nbformat.read(path, as_version=4), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:  # So that the installed package is the one used.
+        resources = {"metadata": {"path": folder}}
+        nbclient.NotebookClient(
+            notebook, resources=resources, record_timing=False, coalesce_streams=True
+        ).execute()
+    print(f"{path.name} ran in {time.perf_counter() - start:.0f} s.", flush=True)
+    if keep_outputs:
+        for cell in notebook.cells:
+            if cell.cell_type == "code":  # Progress bars and warnings name this machine's folders.
+                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m checks.notebooks", description=__doc__)
+    parser.add_argument("paths", nargs="*", type=pathlib.Path, default=NOTEBOOKS)
+    parser.add_argument("--refresh", action="store_true")
+    options = parser.parse_args()
+    if not options.refresh:
+        os.environ["NOTEBOOK_SMALL"] = "1"
+    for path in options.paths:
+        execute(path, options.refresh)

@@ -1,0 +1,63 @@
+// Chooses a kernel for a problem. avx2.cc and vnni.cc each compile this for their instructions,
+// into the namespace JQ_ISA. Only the code between the pragmas uses those; the standard library is
+// included before them, so that no shared inline function comes to need them.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <type_traits>
+#include <vector>
+
+#include "problem.h"
+
+#define JQ_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define JQ_BEGIN(features) \
+  JQ_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define JQ_END JQ_PRAGMA(clang attribute pop)
+#else
+#define JQ_BEGIN(features) JQ_PRAGMA(GCC push_options) JQ_PRAGMA(GCC target(features))
+#define JQ_END JQ_PRAGMA(GCC pop_options)
+#endif
+
+JQ_BEGIN(JQ_FEATURES)
+
+// Each builds on those before it.
+#include "simd.h"
+#include "scales.h"
+#include "codes.h"
+#include "arithmetic.h"
+#include "activations.h"
+#include "gemv.h"
+#include "strips.h"
+#include "gemm.h"
+
+namespace jaxquant::JQ_ISA {
+
+template <class Arithmetic, class Codes>
+void ContractDepth(const Problem& p, const Workers& workers) {
+  if (p.rows <= kGemvRows) return Gemv<Arithmetic, Codes>(p, workers);
+  Gemm<Arithmetic, ChannelStrips<Arithmetic, Codes>>(p, workers);
+}
+
+template <class Codes>
+void Run(const Problem& p, const Workers& workers) {
+  if (p.transposed) return Gemm<FloatArithmetic, DepthStrips<Codes>>(p, workers);
+  if (p.int8) return ContractDepth<Int8Arithmetic<Codes>, Codes>(p, workers);
+  ContractDepth<FloatArithmetic, Codes>(p, workers);
+}
+
+}  // namespace jaxquant::JQ_ISA
+
+JQ_END
+
+void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
+  if (p.w.table) return Run<TableCodes>(p, workers);
+  if (p.w.bits == 8) return Run<Int8Codes>(p, workers);
+  Run<Int4Codes>(p, workers);
+}
