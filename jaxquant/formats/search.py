@@ -36,12 +36,16 @@ Objective = Callable[[Grid], jax.Array]
 
 
 def guessed_energy(rows: jax.Array, batch_dims: int) -> jax.Array:
-    """With no data, takes an input whose weights are small in every channel to be a strong one."""
+    """With no data, takes an input whose weights are unusual in every channel to be a strong one.
+
+    Such inputs tend to have small weights in a language model's layers, and large ones in its head.
+    """
     channels = tuple(range(batch_dims, rows.ndim - 1))
     rows = rows.astype(jnp.float32)
     squares = jnp.square(rows / jnp.abs(rows).max(-1, keepdims=True))
     sums = jnp.nansum(squares / squares.mean(-1, keepdims=True), channels)
-    return (sums.mean(-1, keepdims=True) + _PRIOR_CHANNELS) / (sums + _PRIOR_CHANNELS)
+    ratio = (sums + _PRIOR_CHANNELS) / (sums.mean(-1, keepdims=True) + _PRIOR_CHANNELS)
+    return jnp.maximum(ratio, 1 / ratio)
 
 
 def weighted_error(

@@ -42,8 +42,8 @@ def test_search_lowers_the_error_and_keeps_the_edge_cases(fmt, most, normal):
 
 def test_search_comes_close_to_the_best_of_all_scales(normal):
     w = f64(normal(64, 40))
-    squares = (w**2 / (w**2).mean(0)).sum(1, keepdims=True)
-    importance = np.sqrt(w**2 + (w**2).mean(0)) / (squares + 32)
+    ratio = ((w**2 / (w**2).mean(0)).sum(1, keepdims=True) + 32) / (40 + 32)
+    importance = np.sqrt(w**2 + (w**2).mean(0)) * np.maximum(ratio, 1 / ratio)
     magnitudes = np.abs(w).max(0) * np.linspace(0.5, 1.5, 400)[:, None, None]
     scales = np.concatenate([magnitudes, -magnitudes])
     nearest = np.abs((w / scales)[..., None] - reference.NF4).argmin(-1)
@@ -51,6 +51,15 @@ def test_search_comes_close_to_the_best_of_all_scales(normal):
     q = jq.quantize(w.astype(np.float32), "nf4", method="search")
     assert (importance * (reference.decode(q) - w) ** 2).sum() < 1.04 * best.sum()
     assert {-1, 1} == set(np.sign(reference.scales_of(q)).ravel())
+
+
+def test_an_input_with_large_weights_is_favoured(normal):
+    w = normal(64, 2000)
+    w[5] *= 3
+    plain, searched = (
+        reference.decode(jq.quantize(w, "nf4", method=m)) for m in ("absmax", "search")
+    )
+    assert relative_error(searched[5], w[5]) < 0.9 * relative_error(plain[5], w[5])
 
 
 @pytest.mark.parametrize("shape", [(), (0, 5), (40, 0), (2, 3, 40, 5)], ids=str)
