@@ -13,7 +13,7 @@ import jaxquant as jq
 from benchmarks.model import MODEL
 from jaxquant.examples import checkpoint, llama, measure, text
 
-BATCH, LENGTH, STEPS, ROUNDS, HELD_OUT_WINDOWS = 2, 257, 40, 5, 4
+BATCH, LENGTH, STEPS, ROUNDS, HELD_OUT_WINDOWS = 2, 257, 20, 5, 4
 
 
 def in_layers(path: str, _: Any) -> bool:
