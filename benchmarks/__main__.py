@@ -14,6 +14,7 @@ PARTS = {
     "bandwidth": (),
     "sweep": (),
     "model": ("gguf",),
+    "stacks": (),
     "finetuning": ("text", "held_out"),
     "bert": ("held_out",),
     "elementwise": (),

@@ -60,6 +60,12 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
     return with_plain_scales(part, jnp.ravel_multi_index(jnp.ix_(*indices), sizes, mode="clip"))
 
 
+def is_stack_of(q: QArray, batch: Sequence[int]) -> bool:
+    """Whether `batch` lists the axes that stack matrices, leaving aside those of length 1."""
+    stack = range(stack_ndim(q))
+    return [a for a in batch if q.shape[a] != 1] == [a for a in stack if q.shape[a] != 1]
+
+
 def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
     """Flattens `q` to `[*batch, channels, depth]`, the form that the kernels take.
 
@@ -68,8 +74,7 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
     """
     kept = kept_axes(q)
     channels = [axis for axis in kept if axis not in batch]
-    stack = range(stack_ndim(q))
-    if [a for a in batch if q.shape[a] != 1] != [a for a in stack if q.shape[a] != 1]:
+    if not is_stack_of(q, batch):
         q = _reorder(q, [kept.index(axis) for axis in (*batch, *channels)], len(channels))
         lead = q.codes.shape[: len(batch)]
     else:

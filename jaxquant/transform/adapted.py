@@ -62,10 +62,15 @@ class AdaptedWeight(PackedWeight):
     source: Any  # An `Adapted`.
 
     @property
+    def quantized_source(self) -> QArray | None:
+        return self.source.base if is_qarray(self.source.base) else None
+
+    @property
     def _packed(self) -> PackedWeight | None:
         """The base alone, if it is quantized."""
-        base = self.source.base
-        return PackedWeight(base, self.axes, (), self.options) if is_qarray(base) else None
+        if (base := self.quantized_source) is None:
+            return None
+        return PackedWeight(base, self.axes, (), self.options, self.origin)
 
     @property
     def _factors(self) -> tuple[jax.Array, jax.Array]:

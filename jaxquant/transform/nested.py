@@ -109,8 +109,13 @@ def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     weight, length = value.indexed(0), value.shape[0]
     whole_first_axis = (Factor(-weight.source.ndim, 1, weight.source.shape[0]),)
     if weight.is_stacked() and weight.axes.factors[0] == whole_first_axis:
-        rest = AxisMap(weight.axes.factors[1:])
-        return weight.source, lambda source: weight.with_source(source).with_axes(rest)
+
+        def rebuild(slices: tuple[Any, jax.Array]) -> Weight:
+            source, index = slices
+            part = weight.with_source(source).with_axes(AxisMap(weight.axes.factors[1:]))
+            return part.taken_from(weight, -weight.source.ndim, lambda a, _: a[index])
+
+        return (weight.source, jnp.arange(length)), rebuild
     if length > 1 and not weight.is_selectable(0):
         return _as_scanned(weight.values())
 
@@ -184,6 +189,8 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
         # A dictionary's keys are static, so they carry the positions to the backward pass.
         inputs = dict.fromkeys(i for i, flag in enumerate(perturbed) if flag)
         args = custom_vjp_primal_tree_values(args)
+        # Only the source is kept: `scan` might save a slice's whole stack at every step.
+        args = [a.with_source(a.source) if isinstance(a, Weight) else a for a in args]
         return differentiate(args, list(inputs), {}), (args, inputs)
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[list[Any]]:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.dequantize import dequantize
@@ -14,6 +16,7 @@ from jaxquant.formats.rearrange import Selector, select, with_plain_scales
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
 from jaxquant.kernels.interface import Epilogue
 from jaxquant.ops.contraction import Contraction, plan
+from jaxquant.ops.in_stack import Origin, can_use_origin, product_of_slice
 from jaxquant.ops.options import Options
 from jaxquant.ops.product import quantized_product
 from jaxquant.transform.axes import arrange_inputs, in_source_order, rearrange
@@ -25,6 +28,27 @@ from jaxquant.transform.weight import Multiplier, Weight, static
 class PackedWeight(Weight):
     source: QArray
     options: Options = static()
+    origin: Origin | None = None
+
+    @property
+    def quantized_source(self) -> QArray | None:
+        return self.source
+
+    def with_source(self, source: Any) -> Self:
+        return dataclasses.replace(self, source=source, origin=None)
+
+    def taken_from(self, whole: Self, source_axis: int, selector: Selector) -> Self:
+        stack, axis = whole.quantized_source, source_axis + whole.source.ndim
+        if stack is None or not can_use_origin(stack, self.options):
+            return self
+        sizes = stack.shape[: stack_ndim(stack)]
+        if axis >= len(sizes) or math.prod(sizes[:axis]) > 1:
+            return self
+        starts = selector(math.prod(sizes[axis + 1 :]) * jnp.arange(sizes[axis]), 0)
+        if starts.size > 1:  # Those may not be neighbours.
+            return self
+        stack, first = whole.origin or (stack, 0)
+        return dataclasses.replace(self, origin=Origin(stack, first + starts.reshape(())))
 
     def source_values(self) -> jax.Array:
         return dequantize(self.source)
@@ -59,7 +83,10 @@ class PackedWeight(Weight):
 
     def product(self, x: jax.Array, contraction: Contraction, dtype: np.dtype) -> jax.Array:
         """From `x[*batch, *rows, inner]` to `[*batch, *rows, outer]`."""
-        return quantized_product(x, self.source, contraction, self.options, Epilogue(dtype))
+        how = contraction, self.options, Epilogue(dtype)
+        if self.origin is None:
+            return quantized_product(x, self.source, *how)
+        return product_of_slice(x, self.source, self.origin, *how)
 
 
 def _dot_general(

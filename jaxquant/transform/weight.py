@@ -68,6 +68,10 @@ class Weight(abc.ABC):
         """Is told that `axis` is about to be indexed, as a stack is."""
         return self
 
+    def taken_from(self, whole: Self, source_axis: int, selector: Selector) -> Self:
+        """Is told that its source is what `selector` takes along this axis of `whole`'s."""
+        return self
+
     def separable(self, spec: Sequence[Any]) -> Self:
         """An equal weight whose shards under `spec` need nothing from each other."""
         return self
@@ -116,7 +120,8 @@ class Weight(abc.ABC):
 
         weight = self.indexed(axis) if size == 1 else self
         source = weight.select_source(factor.axis, on_source_axis)
-        return weight.with_source(source).with_axes(self.axes.resize(factor, size))
+        part = weight.with_source(source).with_axes(self.axes.resize(factor, size))
+        return part.taken_from(weight, factor.axis, on_source_axis) if size == 1 else part
 
     def shard(
         self, spec: Sequence[Any], mesh_shape: Mapping[str, int]

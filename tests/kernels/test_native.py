@@ -39,6 +39,7 @@ def call_handler(**changes):
         "offsets": ABSENT,
         "block_scales": ABSENT,
         "centre": ABSENT,
+        "first": np.int32(0),
         "result": (1, 2, 8),
         "transposed": False,
         "int8": False,
@@ -49,7 +50,7 @@ def call_handler(**changes):
         "unit": np.float32(1),
         "tree": ABSENT,
     } | changes
-    operands = [parts.pop(name) for name in list(parts)[:6]]
+    operands = [parts.pop(name) for name in list(parts)[:7]]
     result = jax.ShapeDtypeStruct(parts.pop("result"), jnp.float32)
     return np.asarray(jax.ffi.ffi_call(library.TARGET, result)(*operands, **parts))
 
@@ -68,6 +69,11 @@ def test_a_valid_call_runs(changes):
         ({"x": np.ones((1, 2, 0), np.float32)}, "empty"),
         ({"result": (1, 3, 8)}, "leading axes"),
         ({"result": (1, 2, 9)}, "shape of the codes"),
+        ({"first": np.int32(-1)}, "matrices that the codes hold"),
+        ({"first": np.int32(1)}, "matrices that the codes hold"),
+        ({"codes": np.zeros((0, 8, 16), np.uint16)}, "matrices that the codes hold"),
+        ({"codes": np.zeros((2, 8, 16), np.uint16)}, "shape of the scales"),
+        ({"codes": np.uint16(0)}, "three axes"),
         ({"transposed": True}, "shape of the codes"),
         ({"transposed": True, "int8": True}, "int8 compute"),
         ({"codes": np.zeros((1, 8, 16), np.int8)}, "shape of the codes"),

@@ -1,6 +1,5 @@
 """The optional C++ back end for x86-64 CPUs with AVX2."""
 
-import math
 from typing import Any
 
 import jax
@@ -29,19 +28,26 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
 
 
 def run(
-    x: jax.Array, q: QArray, bias: jax.Array | None, product: Product, device: Device
+    x: jax.Array,
+    q: QArray,
+    bias: jax.Array | None,
+    product: Product,
+    device: Device,
+    first: jax.Array | int = 0,
 ) -> jax.Array:
-    *batch, channels, depth = q.shape
-    stack, outer = math.prod(batch), depth if product.transposed else channels
+    """`q` may hold more matrices than `x`, which then meets those from number `first` on."""
+    depth, batch_ndim = q.shape[-1], q.ndim - 2
     element, is_int8 = element_of(q.format), product.compute == "int8"
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
-    leaves = (x.astype(jnp.float32), q.codes, q.scales, q.offsets, q.block_scales, centre)
+    leaves = (q.codes, q.scales, q.offsets, q.block_scales, centre)
     absent = jnp.zeros(0, jnp.float32)
-    operands = [absent if a is None else a.reshape(stack, *a.shape[len(batch) :]) for a in leaves]
+    rows = x.astype(jnp.float32).reshape(-1, *x.shape[-2:])
     # Under `shard_map` the result varies as x does, which its type must say.
-    result = jax.typeof(operands[0]).update(shape=(stack, x.shape[-2], outer), weak_type=False)
+    result = jax.typeof(rows).update(shape=(*rows.shape[:2], product.outer(q)), weak_type=False)
     y = jax.ffi.ffi_call(library.TARGET, result)(
-        *operands,
+        rows,
+        *(absent if a is None else a.reshape(-1, *a.shape[batch_ndim:]) for a in leaves),
+        jnp.asarray(first, jnp.int32),
         transposed=product.transposed,
         int8=is_int8,
         allow_vnni=library.instructions() != "AVX2",
@@ -51,4 +57,4 @@ def run(
         unit=np.float32(element.int8_unit if is_int8 and element.table else 1),
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
-    return product.epilogue(y.reshape(*x.shape[:-1], outer), bias)
+    return product.epilogue(y.reshape(*x.shape[:-1], -1), bias)

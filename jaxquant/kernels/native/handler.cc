@@ -26,71 +26,81 @@ bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape
   return std::equal(dims.begin(), dims.end(), shape.begin(), shape.end());
 }
 
+// Each leaf holds `count` matrices, and the product takes those from `first` on.
+struct Stored {
+  int64_t count, first;
+
+  const void* Start(const ffi::AnyBuffer& leaf) const {
+    return static_cast<const char*>(leaf.untyped_data()) + leaf.size_bytes() / count * first;
+  }
+};
+
 // An empty buffer stands for a leaf that the format does not have.
-Values AsValues(const ffi::AnyBuffer& buffer) {
+Values AsValues(const ffi::AnyBuffer& buffer, Stored stored) {
   if (buffer.element_count() == 0) return {nullptr, Type::kAbsent};
   switch (buffer.element_type()) {
     case ffi::U8:
-      return {buffer.untyped_data(), Type::kByte};
+      return {stored.Start(buffer), Type::kByte};
     case ffi::F32:
-      return {buffer.untyped_data(), Type::kFloat32};
+      return {stored.Start(buffer), Type::kFloat32};
     case ffi::BF16:
-      return {buffer.untyped_data(), Type::kBFloat16};
+      return {stored.Start(buffer), Type::kBFloat16};
     case ffi::F16:
-      return {buffer.untyped_data(), Type::kFloat16};
+      return {stored.Start(buffer), Type::kFloat16};
     default:
       throw std::invalid_argument("scales and offsets must be uint8, float32, bfloat16 or float16");
   }
 }
 
-void ReadCodes(const ffi::AnyBuffer& codes, ffi::Span<const float> table, Problem& p) {
+void ReadCodes(const ffi::AnyBuffer& codes, ffi::Span<const float> table, Stored stored,
+               Problem& p) {
   Weights& w = p.w;
   const bool nibbles = codes.element_type() == ffi::U16;
   Require(nibbles || codes.element_type() == ffi::S8, "codes must be uint16 or int8");
   w.bits = nibbles ? 4 : 8;
-  Require(HasShape(codes, {p.stack, w.channels, w.row_bytes() / (nibbles ? 2 : 1)}),
+  Require(HasShape(codes, {stored.count, w.channels, w.row_bytes() / (nibbles ? 2 : 1)}),
           "the shape of the codes does not match x and the result");
   Require(table.size() == 0 || (nibbles && table.size() == 16),
           "a table must have 16 values, and 4-bit codes");
-  w.codes = static_cast<const uint8_t*>(codes.untyped_data());
+  w.codes = static_cast<const uint8_t*>(stored.Start(codes));
   w.table = table.size() ? table.begin() : nullptr;
 }
 
 void ReadScales(const ffi::AnyBuffer& scales, const ffi::AnyBuffer& offsets, int64_t group,
-                Problem& p) {
+                Stored stored, Problem& p) {
   Weights& w = p.w;
   Require(group == w.depth || (group > 0 && group < w.depth && group % kChunk == 0),
           "the group must be the whole depth, or a multiple of 32 below it");
   w.groups = CeilDiv(w.depth, group);
   w.group_chunks = CeilDiv(group, kChunk);
-  w.per_tensor = w.groups == 1 && HasShape(scales, {p.stack, 1, 1});
+  w.per_tensor = w.groups == 1 && HasShape(scales, {stored.count, 1, 1});
   const int64_t channels = w.per_tensor ? 1 : w.channels;
-  Require(HasShape(scales, {p.stack, channels, w.groups}),
+  Require(HasShape(scales, {stored.count, channels, w.groups}),
           "the shape of the scales does not match the codes and the group size");
-  w.scales = AsValues(scales);
-  w.offsets = AsValues(offsets);
+  w.scales = AsValues(scales, stored);
+  w.offsets = AsValues(offsets, stored);
   Require(w.offsets.type == Type::kAbsent ||
-              (!w.table && HasShape(offsets, {p.stack, channels, w.groups})),
+              (!w.table && HasShape(offsets, {stored.count, channels, w.groups})),
           "offsets must have the shape of the scales, and integer codes");
 }
 
 void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre, int64_t block,
-                ffi::Span<const float> tree, Problem& p) {
+                ffi::Span<const float> tree, Stored stored, Problem& p) {
   Weights& w = p.w;
   if (w.scales.type != Type::kByte) return;
   Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
   const int64_t count = w.per_tensor ? 1 : w.channels * w.groups;
   w.block = block ? std::min(block, count) : count;
   w.tree = tree.begin();
-  w.block_scales = AsValues(block_scales);
+  w.block_scales = AsValues(block_scales, stored);
   Require((!block && w.block_scales.type == Type::kAbsent) ||
               (w.block_scales.type != Type::kByte &&
-               HasShape(block_scales, {p.stack, CeilDiv(count, w.block)})),
+               HasShape(block_scales, {stored.count, CeilDiv(count, w.block)})),
           "block scales must be floats, one for each block of scales");
   if (!block) return;
-  Require(centre.element_type() == ffi::F32 && HasShape(centre, {p.stack, 1}),
+  Require(centre.element_type() == ffi::F32 && HasShape(centre, {stored.count, 1}),
           "the centre must be one float32 for each matrix");
-  w.centre = static_cast<const float*>(centre.untyped_data());
+  w.centre = static_cast<const float*>(stored.Start(centre));
 }
 
 enum Instructions { kTooOld, kAvx2, kVnni };
@@ -111,15 +121,20 @@ Instructions BestInstructions() {
 
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
                   ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer block_scales,
-                  ffi::AnyBuffer centre, ffi::ResultBufferR3<ffi::F32> y, bool transposed,
-                  bool int8, bool allow_vnni, int64_t group, int64_t block,
-                  ffi::Span<const float> table, float unit, ffi::Span<const float> tree) try {
+                  ffi::AnyBuffer centre, ffi::BufferR0<ffi::S32> first,
+                  ffi::ResultBufferR3<ffi::F32> y, bool transposed, bool int8, bool allow_vnni,
+                  int64_t group, int64_t block, ffi::Span<const float> table, float unit,
+                  ffi::Span<const float> tree) try {
   static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
   Require(best != kTooOld, "this CPU lacks AVX2, FMA or F16C");
   const auto in = x.dimensions(), out = y->dimensions();
   Require(in[0] == out[0] && in[1] == out[1], "x and the result must have the same leading axes");
   Require(x.element_count() > 0 && y->element_count() > 0, "x and the result must not be empty");
   Require(!(int8 && transposed), "int8 compute must contract the depth");
+  Require(codes.dimensions().size() == 3, "the codes must have three axes");
+  const Stored stored{codes.dimensions()[0], *first.typed_data()};
+  Require(stored.first >= 0 && stored.first + in[0] <= stored.count,
+          "x must meet matrices that the codes hold");
 
   Problem p{};
   p.stack = in[0];
@@ -131,9 +146,9 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   p.w.depth = transposed ? out[2] : in[2];
   p.w.channels = transposed ? in[2] : out[2];
   p.w.unit = unit;
-  ReadCodes(codes, table, p);
-  ReadScales(scales, offsets, group, p);
-  ReadBlocks(block_scales, centre, block, tree, p);
+  ReadCodes(codes, table, stored, p);
+  ReadScales(scales, offsets, group, stored, p);
+  ReadBlocks(block_scales, centre, block, tree, stored, p);
 
   const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
   const auto matmul = allow_vnni && best == kVnni ? vnni::Matmul : avx2::Matmul;
@@ -160,6 +175,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<bool>("transposed")
                                   .Attr<bool>("int8")
