@@ -30,19 +30,25 @@ def to_weights(levels: jax.Array, scales: jax.Array, offsets: Any, fmt: Format) 
     return levels.astype(jnp.float32) * scales + offsets
 
 
+def divide(values: jax.Array, by: jax.Array) -> jax.Array:
+    """`values / by`, also for a divisor near float32's limit, and `values` where it is zero."""
+    # XLA may multiply by the reciprocal, which above 2^126 is subnormal and so flushed to zero.
+    shrink = jnp.where(jnp.abs(by) > 2.0**100, 0.125, 1.0)
+    return (values * shrink) / jnp.where(by == 0, 1, by * shrink)
+
+
 def nearest_levels(weights: jax.Array, scales: jax.Array, offsets: Any, fmt: Format) -> jax.Array:
     """The int32 levels. Weights beyond the range saturate."""
     element = element_of(fmt)
-    scales = jnp.where(scales == 0, 1, scales)
     if element.table:
         levels = [np.int32(element.table.index(value)) for value in element.values]
-        return _by_nearest_value(weights / scales, element, levels)
+        return _by_nearest_value(divide(weights, scales), element, levels)
     if element.float8 is not None:
-        return encode_float8(weights / scales, element.float8).astype(jnp.int32)
+        return encode_float8(divide(weights, scales), element.float8).astype(jnp.int32)
     if fmt.offset == "float":  # Halved, so that the difference cannot overflow.
-        position = jnp.round((weights / 2 - offsets / 2) / (scales / 2))
+        position = jnp.round(divide(weights / 2 - offsets / 2, scales / 2))
     else:
-        position = jnp.round(weights / scales) + (offsets if fmt.offset else element.middle)
+        position = jnp.round(divide(weights, scales)) + (offsets if fmt.offset else element.middle)
     return jnp.clip(position, 0, element.top).astype(jnp.int32)
 
 
@@ -50,7 +56,7 @@ def nearest_weights(weights: jax.Array, scales: jax.Array, offsets: Any, fmt: Fo
     """What `nearest_levels` stand for."""
     element = element_of(fmt)
     if element.table:  # Half the work of finding the level and looking it up.
-        ratio = weights / jnp.where(scales == 0, 1, scales)
+        ratio = divide(weights, scales)
         return _by_nearest_value(ratio, element, list(map(np.float32, element.values))) * scales
     return to_weights(nearest_levels(weights, scales, offsets, fmt), scales, offsets, fmt)
 

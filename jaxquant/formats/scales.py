@@ -11,7 +11,7 @@ from jax import lax
 from jaxquant.formats.elements import E4M3, E8M0
 from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import Format, element_of
-from jaxquant.formats.levels import decode_float8, encode_float8
+from jaxquant.formats.levels import decode_float8, divide, encode_float8
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
 
@@ -85,7 +85,7 @@ def double_quantize(
     block_scales = round_scales(reach, dtype, slack=0.0)
 
     unit = block_scales.astype(jnp.float32)[..., None]
-    ratio = deviation / jnp.where(unit == 0, 1, unit)
+    ratio = divide(deviation, unit)
     codes = _nearest_in_tree(ratio)
     sign = jnp.where(blocks < 0, -1, 1)
     short = sign * (tree[codes] * unit + centre[..., None]) < jnp.abs(blocks) * (1 - slack)
@@ -111,7 +111,7 @@ def _robust_centre(scales: jax.Array) -> jax.Array:
         return jnp.zeros((*scales.shape[:-1], 1), jnp.float32)
     usable = jnp.where(scales == 0, jnp.nan, scales)
     typical = jnp.nanquantile(jnp.abs(usable), 0.5, axis=-1, keepdims=True, method="lower")
-    relative = jnp.clip(usable / typical, -_CENTRE_REACH, _CENTRE_REACH)
+    relative = jnp.clip(divide(usable, typical), -_CENTRE_REACH, _CENTRE_REACH)
     return jnp.nan_to_num(jnp.nanmean(relative, axis=-1, keepdims=True) * typical)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxquant.formats.fit import fit, has_signed_scales, zero_points
 from jaxquant.formats.format import Format, element_of
-from jaxquant.formats.levels import nearest_weights
+from jaxquant.formats.levels import divide, nearest_weights
 from jaxquant.formats.packing import split_groups
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import decode_scales
@@ -42,7 +42,7 @@ def guessed_energy(rows: jax.Array, batch_dims: int) -> jax.Array:
     """
     channels = tuple(range(batch_dims, rows.ndim - 1))
     rows = rows.astype(jnp.float32)
-    squares = jnp.square(rows / jnp.abs(rows).max(-1, keepdims=True))
+    squares = jnp.square(divide(rows, jnp.abs(rows).max(-1, keepdims=True)))
     sums = jnp.nansum(squares / squares.mean(-1, keepdims=True), channels)
     ratio = (sums + _PRIOR_CHANNELS) / (sums.mean(-1, keepdims=True) + _PRIOR_CHANNELS)
     return jnp.maximum(ratio, 1 / ratio)
@@ -60,7 +60,7 @@ def weighted_error(
       over: the axes of `groups` that one scale covers.
     """
     unit, channels = largest[..., None], range(energy.ndim - 1, groups.ndim - 2)
-    squares = jnp.square(groups / unit)
+    squares = jnp.square(divide(groups, unit))
     # The plain error clips large weights, which costs a model more than it saves.
     importance = jnp.sqrt(squares + squares.mean(over, keepdims=True))
     importance *= lax.expand_dims(split_groups(energy, groups.shape[-1]), channels)
@@ -70,7 +70,7 @@ def weighted_error(
         scales, offsets = jax.tree.map(
             lambda a: a.astype(jnp.float32)[..., None], (grid.scales, offsets)
         )
-        change = (nearest_weights(groups, scales, offsets, fmt) - groups) / unit
+        change = divide(nearest_weights(groups, scales, offsets, fmt) - groups, unit)
         return (importance * jnp.square(change)).sum(over, keepdims=True)[..., 0]
 
     return error

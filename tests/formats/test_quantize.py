@@ -150,6 +150,22 @@ def test_the_largest_finite_values_stay_finite(dtype, offset):
     assert_close(round_trip(w, Format("int8", offset=offset)), w, 0.01)
 
 
+@pytest.mark.parametrize(
+    ("fmt", "method"),
+    [
+        (Format("nf4"), "absmax"),
+        (Format("int2"), "absmax"),
+        (Format("nf4", double_quant=True), "search"),
+    ],
+    ids=str,
+)
+def test_scales_whose_reciprocal_is_subnormal_lose_nothing(fmt, method, normal):
+    w, magnitude = np.clip(normal(256, 64), -3, 3), 2.0**126
+    usual = relative_error(round_trip(w, fmt, method=method), w)
+    decoded = round_trip(w * np.float32(magnitude), fmt, method=method)
+    assert relative_error(f64(decoded) / magnitude, w) == pytest.approx(usual, rel=0.01)
+
+
 @pytest.mark.parametrize("element", ["int4", "nf4", "int8"])
 def test_an_outlier_spoils_only_its_second_level_block(element, normal):
     fmt = Format(element, group_size=64, double_quant=16)  # Four channels to a block.
