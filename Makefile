@@ -16,8 +16,9 @@ ASAN := build/asan
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
 
+# An odd stride reaches both CPU back ends. ARGS=--sweep-stride=1 runs every case, as CI does.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --sweep-stride=3 $(ARGS)
 
 # The kernels' suite, in Pallas's interpreters. Optimizing their one-off programs would not pay.
 test-interpreted: $(VENV)/installed-test

@@ -1,3 +1,6 @@
+import collections
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -18,6 +21,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run on the default device, as `make gpu-check` does"
     )
+    parser.addoption(
+        "--sweep-stride", type=int, default=1, metavar="N", help="run every Nth case of a sweep"
+    )
 
 
 def pytest_configure(config):
@@ -35,6 +41,17 @@ def pytest_generate_tests(metafunc):
             marked = [pytest.param(device, marks=pytest.mark.interpreted) for device in interpreted]
             choices = ["pallas_gpu"] if metafunc.config.getoption("--gpu") else on_cpu + marked
             metafunc.parametrize(name, choices, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)  # After `-m` and `-k`, so that only chosen cases count.
+def pytest_collection_modifyitems(config, items):
+    stride, positions = config.getoption("--sweep-stride"), collections.defaultdict(itertools.count)
+    kept, dropped = [], []
+    for item in items:
+        is_dropped = item.get_closest_marker("sweep") and next(positions[item.function]) % stride
+        (dropped if is_dropped else kept).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
 
 
 @pytest.fixture(autouse=True)

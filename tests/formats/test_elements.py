@@ -26,6 +26,7 @@ def test_the_formats_under_test_cover_the_table():
 
 
 @pytest.mark.parametrize(("seed", "fmt"), list(enumerate(NEWER)), ids=str)
+@pytest.mark.sweep
 def test_any_shape_packs_and_rounds_to_the_nearest_level(seed, fmt):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice([1, 3, 33, 70], rng.integers(2, 4)).tolist())
@@ -103,6 +104,7 @@ def test_fp4_has_the_mean_error_of_bitsandbytes(normal):
 
 
 @pytest.mark.parametrize("fmt", [*NEWER, Format(reference.ODD_TABLE, double_quant=True)], ids=str)
+@pytest.mark.sweep
 def test_zeros_constants_and_extremes(fmt, normal):
     w = normal(*SHAPE)
     usual = relative_error(round_trip(w, fmt), w)
@@ -138,6 +140,7 @@ def test_scalars_and_empty_arrays(element, shape):
 
 
 @pytest.mark.parametrize("fmt", JNP_FORMATS, ids=str)
+@pytest.mark.sweep
 def test_products_agree_with_the_dequantized_weight(fmt, normal):
     q = jq.quantize(normal(600, 75), fmt)  # Several tiles.
     w, x, g = reference.decode(q), normal(5, 600), normal(5, 75)

@@ -21,6 +21,7 @@ def test_it_is_straight_through(method, normal):
     "fmt", [*FORMATS[:4], FORMATS[7], FORMATS[9], TABLE_FORMATS[0], *JNP_FORMATS[-4:]], ids=str
 )
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.sweep
 def test_jit_keeps_every_rounding(fmt, dtype, normal):
     w = normal(200, 48).astype(dtype)
     got = jax.jit(lambda w: jq.fake_quantize(w, fmt).astype(jnp.float32))(w)

@@ -27,6 +27,7 @@ def assert_within_a_step(w, q):
 
 @every_format
 @pytest.mark.parametrize("shape", [(576, 12), (67, 7)], ids=str)
+@pytest.mark.sweep
 def test_decodes_as_documented_and_rounds_to_nearest(fmt, shape, normal):
     w = normal(*shape)
     q = jq.quantize(w, fmt)
@@ -36,6 +37,7 @@ def test_decodes_as_documented_and_rounds_to_nearest(fmt, shape, normal):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep
 def test_any_rank_axis_and_size(seed):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice([1, 2, 3, 5, 33], rng.integers(1, 5)).tolist())
@@ -103,6 +105,7 @@ def test_small_16_bit_weights_keep_their_accuracy(dtype, scale_dtype, normal):
 
 
 @every_format
+@pytest.mark.sweep
 def test_zeros_and_constants(fmt, normal):
     w = normal(576, 12)
     w[:384, 0] = w[:, 1] = 0

@@ -27,6 +27,7 @@ def error_of(w, fmt, method):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_search_lowers_the_error_and_keeps_the_edge_cases(fmt, most, normal):
     w = normal(200, 48)
     usual = error_of(w, fmt, "search")

@@ -27,6 +27,7 @@ def assert_all_products(x, g, q, kernel):
 
 @pytest.mark.parametrize("fmt", FORMATS + reference.TABLE_FORMATS, ids=str)
 @pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.sweep
 def test_every_format(fmt, rows, kernel, normal):
     # The depth passes a block of every kernel, and nothing divides anything.
     q = jq.quantize(normal(1100, 75), fmt)
@@ -34,6 +35,7 @@ def test_every_format(fmt, rows, kernel, normal):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sweep
 def test_ragged_shapes(seed, kernel, normal):
     rng = np.random.default_rng(seed)
     rows = [1, 2, 3, 4, 5, 6, 17, 200][seed % 8]
@@ -47,6 +49,7 @@ def test_ragged_shapes(seed, kernel, normal):
 
 @pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[7], FORMATS[9], FORMATS[10]], ids=str)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.sweep
 def test_many_rows_of_16_bits(fmt, dtype, kernel, normal):
     q = jq.quantize(normal(600, 300), fmt)
     x, g = normal(150, 600).astype(dtype), normal(150, 300).astype(dtype)
@@ -79,6 +82,7 @@ def test_groups_that_end_between_tiles(group, kernel, normal):
 @pytest.mark.parametrize("group", [1, 7, 16, 48, 100, 112, 1000])
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("choice", ["auto", "jnp"])
+@pytest.mark.sweep
 def test_any_group_size(group, rows, choice, normal):
     q = jq.quantize(normal(100, 24), Format("int4", group_size=group, offset="int"))
     assert_all_products(normal(rows, 100), normal(rows, 24), q, choice)
@@ -163,6 +167,7 @@ def test_small_rows_and_channels_beside_huge_ones(rows, kernel, normal):
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[7], FORMATS[9]], ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 16])
 @pytest.mark.parametrize("size", [1024, 4096])
+@pytest.mark.sweep
 def test_temporaries_are_under_a_quarter_of_the_float_weight(fmt, rows, size, backend):
     x, w = (jax.ShapeDtypeStruct((n, size), jnp.float32) for n in (rows, size))
     q = jax.eval_shape(lambda w: jq.quantize(w, fmt), w)

@@ -160,6 +160,7 @@ OPERANDS = {
 
 
 @pytest.mark.parametrize("case", OPERANDS)
+@pytest.mark.sweep
 def test_any_operands_agree_with_float64(case, normal):
     *specs, lead = OPERANDS[case]
 

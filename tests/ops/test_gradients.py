@@ -40,6 +40,7 @@ def assert_leaf_gradients(q, dq, loss):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.sweep
 def test_gradient_to_the_scales(fmt, normal):
     x, g, q = normal(3, 700), normal(3, 75), jq.quantize(normal(700, 75), fmt)
     dq = jax.grad(lambda q: ((x @ q) * g).sum(), allow_int=True)(q)
@@ -67,6 +68,7 @@ def test_gradient_through_dequantize(normal):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.sweep
 def test_zeros_give_zeros_and_finite_gradients(fmt):
     x, q = jnp.zeros((2, 64)), jq.quantize(jnp.zeros((64, 8)), fmt)
     loss = jax.value_and_grad(

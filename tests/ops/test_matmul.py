@@ -28,6 +28,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("left", "right"), SHAPES, ids=str)
+@pytest.mark.sweep
 def test_shapes_follow_numpy(left, right, backend, normal):
     a, b = normal(*left), normal(*right)
     qa, qb = jq.quantize(a, FORMATS[3], axis=-1), jq.quantize(b, FORMATS[3])
@@ -94,6 +95,7 @@ def test_nested_vmap_and_scan(backend, normal):
 @pytest.mark.parametrize(
     "fmt", [FORMATS[2], FORMATS[3], jq.Format("nf4", double_quant=2**40)], ids=str
 )
+@pytest.mark.sweep
 def test_strict_jax_settings(fmt, normal):
     x, w = normal(2, 333), normal(333, 5)
     with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):

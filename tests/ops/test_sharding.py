@@ -26,6 +26,7 @@ def shard(q, mesh, spec):
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[3], FORMATS[8], FORMATS[11]], ids=str)
+@pytest.mark.sweep
 def test_a_sharded_weight_is_never_gathered(fmt, spec, backend, normal):
     x, g, q = normal(4, 768), normal(4, 96), jq.quantize(normal(768, 96), fmt)
     w, sharded = reference.decode(q), shard(q, make_mesh(), spec)

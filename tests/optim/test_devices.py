@@ -29,6 +29,7 @@ def make_mesh(axis_type=AxisType.Auto):
 
 @pytest.mark.parametrize("options", [{"accumulate_steps": 2}, {"offload": True}, LEAN], ids=str)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep
 def test_state_takes_the_sharding_of_its_parameter(axis_type, options, normal):
     mesh, tx = make_mesh(axis_type), adamw(0.1, clip_norm=1e3, **options)
     sharding = NamedSharding(mesh, P("data", "model"))

@@ -55,6 +55,7 @@ def test_the_levels_are_those_of_the_published_algorithm(correlated, normal):
 
 
 @pytest.mark.parametrize("fmt", [*FORMATS[2:5], FORMATS[7], *JNP_FORMATS[-2:]], ids=str)
+@pytest.mark.sweep
 def test_gptq_lowers_the_error_on_new_inputs(fmt, correlated, normal):
     w, data, x = normal(100, 24), correlated(1000), correlated(1000)
     assert output_error(w, x, fmt, "gptq", data) < 0.6 * output_error(w, x, fmt, "absmax")
@@ -201,6 +202,7 @@ def test_under_shard_map_a_cut_depth_is_only_searched(normal):
 
 
 @pytest.mark.parametrize("fmt", [FORMATS[2], FORMATS[3], *JNP_FORMATS[-3:]], ids=str)
+@pytest.mark.sweep
 def test_strict_promotion_in_64_bit_mode(fmt, correlated, normal):
     w, x = normal(100, 24), correlated(1000)
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):

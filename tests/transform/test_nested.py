@@ -205,6 +205,7 @@ def tensor_parallel(mesh, params, x, **options):
 
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[7], FORMATS[11]], ids=str)
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.sweep
 def test_shard_map(fmt, check_vma, backend, normal):
     params = {"up": normal(40, 256) / 6, "down": normal(256, 40) / 16}
     fn = functools.partial(tensor_parallel, make_mesh(), check_vma=check_vma)

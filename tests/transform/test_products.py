@@ -84,6 +84,7 @@ def test_products_reach_the_kernels(name, normal):
     ],
 )
 @pytest.mark.parametrize("fmt", [DOUBLE, FORMATS[4]], ids=str)
+@pytest.mark.sweep
 def test_einsum(equation, axis, fmt, normal):
     sizes = {"b": 2, "t": 3, "d": 36, "h": 4, "k": 5, "e": 6}
     x, w = (normal(*map(sizes.get, names)) for names in equation.split("->")[0].split(","))
@@ -95,6 +96,7 @@ def test_einsum(equation, axis, fmt, normal):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sweep
 def test_random_rearrangements_and_products_are_right(seed):
     """Whatever axis a weight was quantized along, and whatever is done to it."""
     rng = np.random.default_rng(seed)

@@ -52,6 +52,7 @@ def check(model, qparams, x):
 @pytest.mark.parametrize("fmt", [slow(jq.Format("int8", group_size=64)), NESTED], ids=str)
 @pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.sweep
 def test_a_tensor_parallel_model(axis_type, manual, fmt, backend, normal):
     mesh = make_mesh(axis_type)
     params, x = place(mesh, normal)

@@ -49,6 +49,7 @@ def test_no_layer_is_copied(name, normal):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.sweep
 def test_every_leaf_is_read_at_its_layer(fmt, normal):
     w = normal(3, 100, 100) * np.float32([0.05, 0.1, 0.2])[:, None, None]
     q, x = jq.quantize(w, fmt), normal(2, 100)
