@@ -16,7 +16,7 @@ ASAN := build/asan
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
 
-# An odd stride reaches both CPU back ends. ARGS=--sweep-stride=1 runs every case, as CI does.
+# Sweeps are sampled to save time. ARGS=--sweep-stride=1 runs every case, as CI does.
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n 2 --sweep-stride=3 $(ARGS)
 

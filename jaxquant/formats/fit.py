@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxquant.formats.elements import E8M0
 from jaxquant.formats.format import Format, element_of
+from jaxquant.formats.levels import divide
 from jaxquant.formats.scales import round_to
 
 
@@ -41,7 +42,7 @@ def fit(low: jax.Array, high: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Ar
 
 def zero_points(low: jax.Array, scales: jax.Array, fmt: Format) -> jax.Array:
     """The level of zero, as a float, in a range that starts at `low`."""
-    position = -jnp.minimum(low, 0) / jnp.where(scales == 0, 1, scales)
+    position = divide(-jnp.minimum(low, 0), scales)
     return jnp.clip(jnp.round(position), 0, element_of(fmt).top)
 
 
