@@ -29,7 +29,7 @@ test-slow: $(VENV)/installed-test
 
 # Runs the native kernel's tests on a copy of the package whose kernel has the sanitizers. Needs GCC.
 test-asan: $(VENV)/installed-test
-	rm -rf $(ASAN) && mkdir -p $(ASAN) && cp -R jaxquant checks tests pyproject.toml $(ASAN)
+	rm -rf $(ASAN) && mkdir -p $(ASAN) && cp -R jaxquant harness tests pyproject.toml $(ASAN)
 	rm -f $(ASAN)/$(NATIVE)/*.so
 	g++ -std=c++17 -O1 -g1 -shared -fPIC -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
 	    -fsanitize=address,undefined -fno-sanitize-recover=all \

@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks.device_time import Rotated, interleaved, sole_use_of_gpu
-from checks.variants import INT4, INT8, NF4, Variant
+from harness.reference import relative_error
+from harness.variants import INT4, INT8, NF4, Variant
 from jaxquant.examples.measure import median_seconds
-from tests.reference import relative_error
 
 SHAPES = {"8192x8192": (8192, 8192), "4096x14336": (4096, 14336)}
 ROWS = (1, 16, 64, 2048)

@@ -8,7 +8,7 @@ import jax
 
 from benchmarks import gpu
 from benchmarks.device_time import Rotated, interleaved, sole_use_of_gpu
-from checks.variants import Variant
+from harness.variants import Variant
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import pallas_gpu
 from jaxquant.kernels.device import current_device

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import jaxquant as jq
 from checks import described_gpu, ptx_model
 from checks.described_gpu import ARCHITECTURES, Compiled
-from checks.variants import VARIANTS, Variant
+from harness.variants import VARIANTS, Variant
 
 
 def instructions_per_weight(compiled: Compiled, rows: int) -> float:

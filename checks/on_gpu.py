@@ -12,7 +12,7 @@ import time
 
 from benchmarks import gpu, gpu_tiles
 from checks.jobs import Job, Outcome, run, run_all
-from checks.variants import VARIANTS
+from harness.variants import VARIANTS
 
 PART_SECONDS = 450
 KERNEL_SUITE = [

@@ -6,7 +6,7 @@ import sys
 import jax
 import numpy as np
 
-from checks.variants import VARIANTS
+from harness.variants import VARIANTS
 from jaxquant.kernels.device import current_device
 
 _REPEATS = 50  # A race shows as a result that changes from run to run.

@@ -1,21 +1,21 @@
 """Make an ordinary JAX model smaller and faster without rewriting it."""
 
 from jaxquant import io, lora, optim
+from jaxquant.calibration.quantize_params import quantize_params
+from jaxquant.calibration.report import report
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.fake_quantize import fake_quantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import quantize
-from jaxquant.formats.tree_shardings import shardings
+from jaxquant.formats.sharding import shardings
 from jaxquant.io import load, save
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
 from jaxquant.ops.elementwise import add, multiply
 from jaxquant.ops.explain import explain
 from jaxquant.ops.matmul import matmul
-from jaxquant.transform.quantize_params import quantize_params
 from jaxquant.transform.quantized import quantized
-from jaxquant.transform.report import report
 
 __all__ = [
     "Format",

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant.calibration.quantize_params import why_not_a_weight
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import is_integer
-from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import grouped_axes, is_qarray, stack_ndim
+from jaxquant.formats.trees import path_name
 from jaxquant.transform.adapted import Adapted, merged
-from jaxquant.transform.quantize_params import why_not_a_weight
 from jaxquant.transform.tracing import stands_for_array
 
 __all__ = ["attach", "init", "merge"]

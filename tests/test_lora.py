@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxquant as jq
-from tests import programs, reference
-from tests.reference import FORMATS, assert_close, f64
+from harness import reference
+from harness.reference import FORMATS, assert_close, f64
+from tests import programs
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import assert_trees_close
 from tests.transform.test_nested import NESTED, scan_layers

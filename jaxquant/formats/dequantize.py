@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.levels import to_weights
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
@@ -20,6 +19,7 @@ from jaxquant.formats.qarray import (
     padded_depth_of,
 )
 from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.validate import validate
 
 

@@ -14,8 +14,7 @@ from jaxquant.formats.fit import fit, ranges, slack, zero_points
 from jaxquant.formats.format import Format, element_of, group_length, has_byte_scales
 from jaxquant.formats.gptq import compensated_levels
 from jaxquant.formats.levels import nearest_levels
-from jaxquant.formats.packing import CHUNK, merge_groups, pack, resize, split_groups
-from jaxquant.formats.placement import with_whole_rows
+from jaxquant.formats.packing import merge_groups, pack, resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray, stack_ndim
 from jaxquant.formats.scales import (
     decode_scales,
@@ -25,6 +24,7 @@ from jaxquant.formats.scales import (
     round_to_e8m0,
 )
 from jaxquant.formats.search import Grid, best_bytes, best_grid, guessed_energy, weighted_error
+from jaxquant.formats.sharding import with_whole_rows
 
 Method = Literal["absmax", "search", "gptq"]
 
@@ -43,12 +43,7 @@ def encode(
     rows = w.transpose(*kept, *axes).reshape(*(w.shape[a] for a in kept), depth)
     # Repeating the last weight leaves the range of a short group as it is.
     groups = split_groups(rows, group_length(fmt, depth), "edge").astype(jnp.float32)
-    layout = Layout(
-        grouped=tuple(a - w.ndim for a in axes),
-        inner_sizes=tuple(w.shape[a] for a in axes[1:]),
-        channel_ndim=len(kept) - batch_dims,
-        padding=-depth % CHUNK,
-    )
+    layout = Layout.of(w.shape, axes, batch_dims)
 
     over = tuple(range(batch_dims if fmt.group_size == "tensor" else groups.ndim - 1, groups.ndim))
     low, high = (a[..., 0] for a in ranges(groups, over))

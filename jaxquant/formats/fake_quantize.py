@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
-from jaxquant.formats.paths import path_name
-from jaxquant.formats.placement import placed_like
 from jaxquant.formats.qarray import QArray, grouped_axes, is_qarray, stack_ndim
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
+from jaxquant.formats.sharding import placed_like
+from jaxquant.formats.trees import path_name
 
 
 def fake_quantize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -27,6 +28,16 @@ class Layout:
     inner_sizes: tuple[int, ...]  # Of all grouped axes but the first, whose size is derived.
     channel_ndim: int
     padding: int  # Weights added to each channel to fill its last chunk.
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axes: Sequence[int], batch_dims: int) -> Layout:
+        """For an array of `shape` whose groups run along `axes`, after `batch_dims` stack axes."""
+        return cls(
+            grouped=tuple(axis - len(shape) for axis in axes),
+            inner_sizes=tuple(shape[axis] for axis in axes[1:]),
+            channel_ndim=len(shape) - len(axes) - batch_dims,
+            padding=-math.prod(shape[axis] for axis in axes) % CHUNK,
+        )
 
 
 @jax.tree_util.register_dataclass

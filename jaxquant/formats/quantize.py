@@ -17,12 +17,12 @@ from jaxquant.formats.format import (
     is_integer,
 )
 from jaxquant.formats.no_gradient import without_gradient
-from jaxquant.formats.placement import (
+from jaxquant.formats.qarray import QArray
+from jaxquant.formats.sharding import (
     in_device_memory,
     keep_sharding,
     typed_like,
 )
-from jaxquant.formats.qarray import QArray
 
 UNCALIBRATED_METHODS = ("absmax", "search")
 

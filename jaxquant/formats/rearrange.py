@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.format import has_byte_scales
-from jaxquant.formats.qarray import Layout, QArray, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.qarray import Layout, QArray, depth_of, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
 
@@ -87,7 +87,7 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
     block_scales, centre = jax.tree.map(
         lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
     )
-    layout = Layout(grouped=(-1,), inner_sizes=(), channel_ndim=1, padding=q.layout.padding)
+    layout = Layout.of((*codes.shape[:-1], depth_of(q)), [codes.ndim - 1], len(lead))
     return QArray(codes, scales, offsets, block_scales, centre, q.format, q.dtype, layout)
 
 

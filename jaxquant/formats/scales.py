@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.elements import E4M3, E8M0
-from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.levels import decode_float8, divide, encode_float8
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
+from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 
 # A scale more than this many times the median magnitude pulls on the centre no harder than that.
 _CENTRE_REACH = 4.0

@@ -1,22 +1,111 @@
-"""How the sharding of a float array maps onto the leaves of its `QArray`."""
+"""How quantized arrays are sharded.
+
+The sharding of a float array maps onto the leaves of its `QArray`, which cannot be cut through a
+chunk of codes. On a mesh with explicit axes, each operation must also state its result's sharding.
+"""
 
 import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 
 from jaxquant.formats.format import group_length
 from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import QArray, depth_of, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.qarray import (
+    QArray,
+    depth_of,
+    grouped_axes,
+    is_qarray,
+    kept_axes,
+    stack_ndim,
+)
+from jaxquant.formats.trees import path_name
 
 # The size of each mesh axis. None stands for an unknown mesh, which is trusted to divide any axis
 # that can be cut at all. If it does not, JAX or `validate` raises.
 MeshShape = Mapping[str, int] | None
+
+
+def shardings(qparams: Any, param_shardings: Any) -> Any:
+    """Returns the shardings of `qparams`, given those of the float tree that it stands for.
+
+    The result suits `jax.device_put`, `jit`'s `in_shardings` and `out_shardings` and, if specs were
+    given, `shard_map`'s `in_specs`. An axis that does not divide among its devices is replicated:
+    in the scales alone if that is enough, and otherwise in the codes too, with a warning.
+
+    Args:
+      qparams: a `QArray` or any tree that holds some, concrete or from `jax.eval_shape`.
+      param_shardings: a matching tree, or a prefix of one, of `NamedSharding`, `PartitionSpec`,
+        single-device shardings or None. A spec is fitted to the mesh of `jax.set_mesh`, or else to
+        the one that the leaf is on. With neither, JAX refuses what does not divide when it is used.
+    """
+    given = dict(jax.tree.leaves_with_path(param_shardings, is_leaf=lambda a: a is None))
+    unused = {path for path, sharding in given.items() if sharding is not None}
+    leaves, structure = jax.tree.flatten_with_path(
+        qparams, is_leaf=lambda a: is_qarray(a) or _is_empty(a)
+    )
+    results = []
+    for path, leaf in leaves:
+        name = repr(path_name(path)) if path else "qparams"
+        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
+        unused -= {prefix}
+        if _is_empty(leaf):
+            results.append(leaf)
+        elif prefix is None:
+            raise ValueError(
+                f"param_shardings has no sharding for {name}. It must match the float parameters, "
+                "or be a prefix of them."
+            )
+        else:
+            results.append(_for_leaf(name, leaf, given[prefix]))
+    if unused:
+        raise ValueError(
+            f"param_shardings has shardings for {sorted(map(path_name, unused))}, which qparams "
+            "lacks. It must match the float parameters, or be a prefix of them."
+        )
+    return jax.tree.unflatten(structure, results)
+
+
+def _is_empty(tree: Any) -> bool:
+    return not jax.tree.leaves(tree)
+
+
+def _for_leaf(name: str, leaf: Any, sharding: Any) -> Any:
+    if not hasattr(leaf, "shape"):
+        return sharding
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
+    if not isinstance(spec, PartitionSpec):
+        is_whole = isinstance(sharding, Sharding) and sharding.is_fully_replicated
+        if is_qarray(leaf) and not (is_whole or sharding is None):
+            raise TypeError(
+                f"The sharding for {name} is {sharding!r}; use a NamedSharding, a PartitionSpec, "
+                "a single-device sharding or None."
+            )
+        return jax.tree.map(lambda _: sharding, leaf)
+    if len(spec.partitions) > len(leaf.shape):
+        raise ValueError(
+            f"The sharding for {name} is {spec}, which has more entries than the shape "
+            f"{leaf.shape} has axes."
+        )
+    if not is_qarray(leaf):
+        return sharding
+    is_named = isinstance(sharding, NamedSharding)
+    mesh_shape = sharding.mesh.shape if is_named else _implied_mesh_shape(leaf, spec)
+    warn_if_replicated(name, leaf, spec, mesh_shape, stacklevel=3)
+    return fitted_shardings(leaf, sharding) if is_named else fitted_specs(leaf, spec, mesh_shape)
+
+
+def _implied_mesh_shape(q: QArray, spec: PartitionSpec) -> MeshShape:
+    names = {name for entry in spec.partitions for name in mesh_axes(entry)}
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(q.codes).sharding.mesh
+    return next((mesh.shape for mesh in meshes if names <= set(mesh.axis_names)), None)
 
 
 def mesh_axes(entry: Any) -> tuple[str, ...]:
@@ -128,3 +217,91 @@ def _dividing_part(entry: Any, parts: int, mesh_shape: MeshShape) -> Any:
     while parts % shard_count(names, mesh_shape):
         names = names[:-1]
     return names or None
+
+
+def explicit_mesh(tree: Any) -> Any:
+    """The mesh of the first leaf whose type has explicit axes, or None."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+
+
+def float_type(a: jax.Array | QArray) -> jax.ShapeDtypeStruct:
+    """The type of `dequantize(a)`, with its sharding and the mesh axes over which it varies."""
+    aval = jax.typeof(a.codes if isinstance(a, QArray) else a)
+    sharding = aval.sharding
+    if isinstance(a, QArray):
+        entries = dict(zip(kept_axes(a) + grouped_axes(a), sharding.spec, strict=False))
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*map(entries.get, range(a.ndim))))
+    if sharding.mesh.empty:
+        return jax.ShapeDtypeStruct(a.shape, a.dtype)
+    return jax.ShapeDtypeStruct(
+        a.shape, a.dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type
+    )
+
+
+def with_result_sharding(fn: Callable[..., Any], sharding: Any, *operands: Any) -> Any:
+    """Calls `fn`, leaving to the compiler how everything but its result is sharded."""
+    mesh = explicit_mesh(operands) or getattr(sharding, "mesh", jax.sharding.get_abstract_mesh())
+    axes = tuple(mesh.explicit_axes)
+    if not axes:
+        result = fn(*operands)
+        return result if sharding is None else jax.lax.with_sharding_constraint(result, sharding)
+    mesh = mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        spec = getattr(sharding, "spec", sharding)
+        return jax.sharding.auto_axes(fn, axes=axes, out_sharding=spec)(*operands)
+
+
+def keep_sharding(name: str, q: QArray, w: ArrayLike) -> QArray:
+    """Moves `q` to where `w` is. A warning that its codes are replicated calls it by `name`."""
+    sharding = _known_sharding(w)
+    if sharding is None:
+        return q
+    warn_if_replicated(name, q, sharding.spec, sharding.mesh.shape, stacklevel=3)
+    return q if _is_traced(q.codes) else jax.device_put(q, fitted_shardings(q, sharding))
+
+
+def placed_like(a: jax.Array, w: ArrayLike) -> jax.Array:
+    """Moves `a` to where `w` is, which has the same shape."""
+    sharding = _known_sharding(w)
+    if sharding is None:
+        return a
+    if not _is_traced(a):
+        return jax.device_put(a, sharding)
+    return jax.sharding.reshard(a, jax.typeof(w).sharding) if explicit_mesh(w) else a
+
+
+def in_device_memory(w: jax.Array) -> jax.Array:
+    device = jax.memory.Space.Device
+    return w if jax.typeof(w).memory_space == device else jax.device_put(w, device)
+
+
+def typed_like(fn: Callable[..., QArray], w: jax.Array, *others: Any) -> QArray:
+    """`fn(w, *others)`, with leaves that are sharded over explicit mesh axes as `w` is."""
+    mesh = explicit_mesh(w)
+    if mesh is None:
+        return fn(w, *others)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, *others))
+        shapes = jax.eval_shape(fn, *types)
+    specs = fitted_specs(shapes, jax.typeof(w).sharding.spec, mesh.shape)
+    return with_result_sharding(fn, specs, w, *others)
+
+
+def with_whole_rows(a: jax.Array) -> jax.Array:
+    """Keeps automatic mesh axes from cutting the last axis."""
+    mesh = jax.typeof(a).sharding.mesh
+    if not mesh.auto_axes:
+        return a
+    spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (a.ndim - 1), None)
+    return lax.with_sharding_constraint(a, NamedSharding(mesh, spec))
+
+
+def _known_sharding(w: ArrayLike) -> NamedSharding | None:
+    """The sharding of `w` over a mesh. While tracing, only its explicit axes are known."""
+    sharding = getattr(jax.typeof(w) if _is_traced(w) else w, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _is_traced(a: ArrayLike) -> bool:
+    return isinstance(a, jax.core.Tracer)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxquant.formats.paths import path_name
+from jaxquant.formats.trees import path_name
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ from jax.sharding import Sharding
 
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, float_dtype
-from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import Layout, QArray, grouped_axes, stack_ndim
 from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
@@ -183,12 +181,7 @@ def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
         or (shape and not axes)
     ):
         raise ValueError(f"axis={axes} and batch_dims={stack} do not fit the shape {list(shape)}.")
-    layout = Layout(
-        grouped=tuple(axis - len(shape) for axis in axes),
-        inner_sizes=tuple(shape[axis] for axis in axes[1:]),
-        channel_ndim=len(shape) - len(axes) - stack,
-        padding=-math.prod(shape[axis] for axis in axes) % CHUNK,
-    )
+    layout = Layout.of(shape, axes, stack)
     options = ("group_size", "offset", "scale_dtype", "double_quant")
     fmt = Format(record["format"]["element"], **{name: record["format"][name] for name in options})
     parts: dict[str, Any] = dict.fromkeys(_PARTS)

@@ -40,8 +40,7 @@ def codes_of(levels: np.ndarray, fmt: Format) -> jax.Array:
 
 def row_layout(shape: tuple[int, ...], batch_dims: int) -> Layout:
     """The layout of an array whose groups run along its last axis."""
-    channel_ndim = len(shape) - 1 - batch_dims
-    return Layout((-1,), inner_sizes=(), channel_ndim=channel_ndim, padding=-shape[-1] % CHUNK)
+    return Layout.of(shape, [len(shape) - 1], batch_dims)
 
 
 @functools.partial(jax.jit, static_argnums=1)

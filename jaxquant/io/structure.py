@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
-from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.trees import path_name
 from jaxquant.io.errors import at, naming
 from jaxquant.io.leaves import Omitted, Record, describe_leaf, parse_leaf
 from jaxquant.io.tensor import Tensor

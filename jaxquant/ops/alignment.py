@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.format import Format, group_length
-from jaxquant.formats.packing import CHUNK, resize, split_groups
+from jaxquant.formats.packing import resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray, depth_of, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
 
@@ -18,11 +18,10 @@ from jaxquant.formats.scales import decode_scales
 def result_type(lead: QArray, shape: tuple[int, ...], fmt: Format, dtype: np.dtype) -> QArray:
     """An int8 `QArray` of `ShapeDtypeStruct`s, with the axes of `lead` stretched to `shape`."""
     # The size of the first is derived by dividing by the others, so a zero goes first.
-    grouped = tuple(sorted(lead.layout.grouped, key=lambda axis: shape[axis] > 0))
+    grouped = tuple(sorted(grouped_axes(lead), key=lambda axis: shape[axis] > 0))
     kept = [shape[axis] for axis in kept_axes(lead)]
     depth = math.prod(shape[axis] for axis in grouped)
-    inner_sizes = tuple(shape[axis] for axis in grouped[1:])
-    layout = Layout(grouped, inner_sizes, lead.layout.channel_ndim, padding=-depth % CHUNK)
+    layout = Layout.of(shape, grouped, stack_ndim(lead))
 
     stack, channels = kept[: stack_ndim(lead)], kept[stack_ndim(lead) :]
     if fmt.group_size == "tensor":

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.kernels.interface import Epilogue, Product, sum_dtype
 from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.batching import batchable

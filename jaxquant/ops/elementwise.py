@@ -11,11 +11,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
-from jaxquant.formats.sharding import fitted_specs
+from jaxquant.formats.sharding import explicit_mesh, fitted_specs, float_type, with_result_sharding
 from jaxquant.formats.validate import validate
 from jaxquant.ops.alignment import result_type
 from jaxquant.ops.requantize import Operation, requantize

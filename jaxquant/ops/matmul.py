@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.kernels.interface import Epilogue
 from jaxquant.ops.call import Call, checked_call, result_dtype
 from jaxquant.ops.options import Compute, Options, checked_options

@@ -12,12 +12,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import Format
 from jaxquant.formats.packing import CHUNK, merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, depth_of, padded_depth_of
 from jaxquant.formats.quantize import quantize
 from jaxquant.formats.scales import round_scales
+from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.optim.rounding import round_to_whole
 
 _BLOCK = 128

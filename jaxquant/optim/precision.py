@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxquant.formats.paths import path_name
+from jaxquant.formats.trees import path_name
 from jaxquant.optim import leaves
 from jaxquant.optim.arguments import check_choice, checked_inner
 from jaxquant.optim.rounding import round_stochastically, round_to_nearest, seeds

@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.explicit import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.rearrange import Selector
+from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.ops.contraction import Contraction
 from jaxquant.transform.packed import PackedWeight
 from jaxquant.transform.weight import select_unless_broadcast, specs_unless_broadcast

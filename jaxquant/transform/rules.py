@@ -17,8 +17,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from jaxquant.formats.explicit import explicit_mesh, with_result_sharding
 from jaxquant.formats.format import FLOAT_DTYPES
+from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.kernels.varying import vary
 from jaxquant.transform.weight import Weight, values_of
 

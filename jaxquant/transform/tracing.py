@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.formats.explicit import float_type
-from jaxquant.formats.paths import path_name
 from jaxquant.formats.qarray import QArray, is_qarray
+from jaxquant.formats.sharding import float_type
+from jaxquant.formats.trees import path_name
 from jaxquant.formats.validate import validate
 from jaxquant.transform.adapted import Adapted
 

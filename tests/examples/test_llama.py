@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness.reference import assert_close
 from jaxquant.examples import checkpoint, llama, measure
 from tests.examples import tiny_model
 from tests.io.trees import DATA
-from tests.reference import assert_close
 from tests.transform.checks import quantize_and_check
 
 TOKENS = np.array([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]])

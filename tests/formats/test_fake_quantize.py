@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaxquant as jq
-from tests import reference
-from tests.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, assert_close
+from harness import reference
+from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, assert_close
 
 
 @pytest.mark.parametrize("method", ["absmax", "search"])

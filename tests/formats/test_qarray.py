@@ -8,9 +8,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import FORMATS, assert_close
 from jaxquant import Format
-from tests import reference
-from tests.reference import FORMATS, assert_close
 
 
 def test_attributes(normal):

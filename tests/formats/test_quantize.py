@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
 from jaxquant.formats.scales import dynamic_tree
-from tests import reference
-from tests.reference import FORMATS, assert_close, f64, relative_error
 
 every_format = pytest.mark.parametrize("fmt", [*FORMATS, Format("int4", group_size=7)], ids=str)
 

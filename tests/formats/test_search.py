@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, f64, relative_error
 from jaxquant import Format
-from tests import reference
-from tests.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, f64, relative_error
 
 
 def error_of(w, fmt, method):

@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from tests import reference
-from tests.reference import FORMATS, assert_close
+from harness import reference
+from harness.reference import FORMATS, assert_close
 
 NESTED = jq.Format("nf4", double_quant=16)
 WIDE_GROUPS = jq.Format("int4", group_size=128)

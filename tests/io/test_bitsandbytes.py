@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import jaxquant as jq
+from harness.reference import assert_close, decode, f64, levels_of
 from jaxquant import io
 from tests.io.trees import DATA, assert_identical
-from tests.reference import assert_close, decode, f64, levels_of
 
 FOLDER = DATA / "bitsandbytes"
 DOWN = "model.layers.0.mlp.down_proj.weight"

@@ -14,9 +14,9 @@ from jax.sharding import NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
+from harness.reference import assert_close, decode
 from jaxquant import io
 from tests.io.trees import DATA, Adapter, State, assert_identical, every_kind_of_leaf
-from tests.reference import assert_close, decode
 
 NARROW = "int2", "uint4", "int4", "float4_e2m1fn", "float8_e5m2", "float8_e8m0fnu", "bfloat16"
 

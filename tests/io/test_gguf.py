@@ -10,9 +10,9 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import jaxquant as jq
+from harness.reference import assert_close
 from jaxquant import io
 from tests.io.trees import DATA, assert_identical
-from tests.reference import assert_close
 
 MIXED = DATA / "mixed.gguf"
 LOSSLESS = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"

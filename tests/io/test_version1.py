@@ -9,9 +9,9 @@ import pytest
 import safetensors
 
 import jaxquant as jq
+from harness import reference
 from jaxquant import io
 from jaxquant.formats.elements import ELEMENTS
-from tests import reference
 from tests.io.trees import DATA, assert_identical, every_kind_of_leaf
 
 FOLDER = DATA / "version1"

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import assert_close
 from jaxquant import Format, compat
 from jaxquant.kernels import device
 from jaxquant.kernels.native import library
-from tests import reference
-from tests.reference import assert_close
 
 
 @pytest.fixture

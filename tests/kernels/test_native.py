@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import assert_close
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import native as native_backend
 from jaxquant.kernels.device import CPU
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.native import library
-from tests import reference
-from tests.reference import assert_close
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -18,14 +18,14 @@ if not compat.HAS_MOSAIC:
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxquant as jq
-from checks.variants import VARIANTS
+from harness import reference
+from harness.reference import NF4, assert_close, f64
+from harness.variants import VARIANTS
 from jaxquant.kernels import pallas_gpu
 from jaxquant.kernels.device import MODELS
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.pallas_gpu import stand_ins, unpack
 from jaxquant.kernels.pallas_gpu.plan import Tile, make_plan
-from tests import reference
-from tests.reference import NF4, assert_close, f64
 
 # 16 chunks in which every level takes every place, and their words, from docs/formats.md.
 LEVELS = (np.arange(16)[:, None] + np.random.default_rng(0).integers(0, 16, 32)) % 16

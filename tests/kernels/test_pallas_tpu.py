@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import assert_close, f64
 from jaxquant import Format, compat
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Product
-from tests import reference
-from tests.reference import assert_close, f64
 
 pytestmark = pytest.mark.skipif(not compat.HAS_MOSAIC, reason="this JAX is too old for Mosaic")
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import FORMATS, assert_close, f64
 from jaxquant import Format
-from tests import programs, reference
-from tests.reference import FORMATS, assert_close, f64
+from tests import programs
 
 every_format = pytest.mark.parametrize("fmt", FORMATS, ids=str)
 both_computes = pytest.mark.parametrize("compute", [None, "int8"])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from tests import programs, reference
-from tests.reference import FORMATS, assert_close, f64
+from harness import reference
+from harness.reference import FORMATS, assert_close, f64
+from tests import programs
 
 FLOAT_LEAVES = ("scales", "offsets", "block_scales", "centre")
 

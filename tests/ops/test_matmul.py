@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from tests import reference
-from tests.reference import FORMATS, assert_close
+from harness import reference
+from harness.reference import FORMATS, assert_close
 
 SHAPES = [
     ((40,), (40, 6)),

@@ -7,10 +7,10 @@ import numpy as np
 import optax
 import pytest
 
+from harness.reference import f64
 from jaxquant import optim
 from jaxquant.optim import DynamicScale, adam, adamw, metrics
 from tests.optim.training import adamw_in_float64, assert_same_bits, run, step
-from tests.reference import f64
 
 LEAN = {"rounding": "stochastic", "moments": "int8"}
 

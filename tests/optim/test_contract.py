@@ -13,9 +13,9 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxquant as jq
+from harness.reference import f64
 from jaxquant import optim
 from tests.optim.training import assert_same_bits, run, step
-from tests.reference import f64
 
 RATE = 2**-5
 

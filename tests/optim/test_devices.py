@@ -15,10 +15,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
+from harness.reference import f64
 from jaxquant.optim import adamw, metrics
 from tests import programs
 from tests.optim.training import adamw_in_float64, assert_same_bits, step
-from tests.reference import f64
 
 LEAN = {"rounding": "stochastic", "moments": "int8"}
 

@@ -5,10 +5,10 @@ import optax
 import pytest
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import f64, relative_error
 from jaxquant.optim import adam, scale_by_adam
-from tests import reference
 from tests.optim.training import adamw_in_float64, run
-from tests.reference import f64, relative_error
 
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": True, "eps_root": 1e-3, "b1": 0.5}])

@@ -4,10 +4,10 @@ import numpy as np
 import optax
 import pytest
 
+from harness.reference import f64
 from jaxquant.optim import keep_precision
 from jaxquant.optim.rounding import round_to_nearest
 from tests.optim.training import assert_same_bits, run, step
-from tests.reference import f64
 
 narrow = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 

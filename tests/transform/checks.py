@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxquant as jq
-from tests import programs, reference
+from harness import reference
+from tests import programs
 
 
 def is_quantized(leaf):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant.transform import progress
-from tests import reference
-from tests.reference import assert_close
+from harness import reference
+from harness.reference import assert_close
+from jaxquant.calibration import progress
 from tests.transform.checks import is_quantized
 
 

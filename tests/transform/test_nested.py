@@ -12,9 +12,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from tests import programs, reference
+from harness import reference
+from harness.reference import FORMATS, assert_close
+from tests import programs
 from tests.ops.test_sharding import make_mesh, shard
-from tests.reference import FORMATS, assert_close
 from tests.transform.checks import as_floats, assert_runs, assert_trees_close, quantize_and_check
 
 DOUBLE = FORMATS[3]

@@ -11,8 +11,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxquant as jq
-from tests import programs, reference
-from tests.reference import FORMATS, assert_close
+from harness import reference
+from harness.reference import FORMATS, assert_close
+from tests import programs
 from tests.transform.checks import as_floats, assert_runs, quantize_and_check
 
 DOUBLE = FORMATS[3]

@@ -10,9 +10,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from tests import programs, reference
+from harness import reference
+from harness.reference import assert_close
+from tests import programs
 from tests.formats.test_sharding import assert_placed, assert_same_leaves, make_mesh, slow
-from tests.reference import assert_close
 
 SPECS = {"up": P(None, "model"), "bias": P("model"), "down": P("model", None)}
 ROWS = P("data", None)

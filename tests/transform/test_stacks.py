@@ -9,9 +9,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from tests import programs, reference
+from harness import reference
+from harness.reference import FORMATS, assert_close
+from tests import programs
 from tests.ops.test_sharding import make_mesh
-from tests.reference import FORMATS, assert_close
 from tests.transform.checks import as_floats, assert_runs, assert_trees_close
 from tests.transform.test_nested import layer, with_reverse_rule
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import jaxquant as jq
+from harness import reference
 from jaxquant import io
 from jaxquant.formats.elements import ELEMENTS
-from tests import reference
 from tests.io.trees import every_kind_of_leaf
 
 FOLDER = Path(__file__).with_name("version1")

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
+from harness import reference
 from jaxquant import Format
-from tests import reference
 
 INT4 = Format("int4", group_size=128)
 NF4 = Format("nf4", double_quant=True)

@@ -10,13 +10,13 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxquant as jq
+from harness import reference
+from harness.reference import FORMATS, JNP_FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
+from jaxquant.calibration.discovery import find_uses
+from jaxquant.calibration.moments import input_moments
 from jaxquant.formats.gptq import compensated_levels
-from jaxquant.transform import calibration
-from jaxquant.transform.discovery import find_uses
 from jaxquant.transform.tracing import trace
-from tests import reference
-from tests.reference import FORMATS, JNP_FORMATS, assert_close, f64, relative_error
 from tests.transform import test_sharded_model as sharded
 from tests.transform.test_nested import NESTED, layer, scan_layers
 from tests.transform.test_products import PRODUCTS
@@ -90,7 +90,7 @@ def test_a_nan_weight_spoils_only_its_group(correlated, normal):
 
 def moments_of(fn, w, *batches, full=True):
     use = find_uses(trace(fn, (w, batches[0]), {}), [0])
-    ((_, found),) = calibration.input_moments(fn, w, [(x,) for x in batches], use, full)
+    ((_, found),) = input_moments(fn, w, [(x,) for x in batches], use, full)
     return found, use[0]
 
 
@@ -165,7 +165,7 @@ def test_a_large_model_is_calibrated_in_parts(monkeypatch, normal):
         )
 
     at_once = quantize()
-    monkeypatch.setattr(calibration, "_BYTES_AT_ONCE", 1)
+    monkeypatch.setattr("jaxquant.calibration.moments._BYTES_AT_ONCE", 1)
     jax.tree.map(np.testing.assert_array_equal, quantize(), at_once)
 
 

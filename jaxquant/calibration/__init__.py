@@ -1,0 +1,1 @@
+"""How weights are chosen: which leaves to quantize, along which axes, and from what data."""

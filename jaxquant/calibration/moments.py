@@ -1,0 +1,271 @@
+"""Runs a function on calibration data, to learn the second moments of each weight's inputs.
+
+Each weight is replaced by an `Observed`, which sends the moments of its inputs to the host through
+a callback. That works from inside any loop, branch or shard. `Sums` adds them up there.
+"""
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxquant.calibration.discovery import Use
+from jaxquant.calibration.progress import progress_bar
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.rearrange import Selector
+from jaxquant.formats.sharding import explicit_mesh, shard_count, with_result_sharding
+from jaxquant.transform.axes import AxisMap, arrange_inputs
+from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.tracing import split_arrays, trace
+from jaxquant.transform.weight import (
+    Weight,
+    select_unless_broadcast,
+    specs_unless_broadcast,
+    static,
+)
+
+# Chosen by the divergence of language models. It is relative to each input's own energy, since a
+# few inputs of such a model are thousands of times as strong as the rest.
+_DAMPING = 0.1
+_LEAST_ENERGY = 1e-3  # Of the mean, for inputs that happened to be dead.
+
+
+class Moments(NamedTuple):
+    sums: np.ndarray  # Of `x.T @ x`, as `[*stack, depth, depth]`, or its diagonal.
+    counts: np.ndarray  # The rows of `x`, as `[*stack, 1]`.
+
+    def regularized(self) -> np.ndarray:
+        """Positive definite, and the nearer to the identity the less data there was."""
+        is_full = self.sums.ndim > self.counts.ndim
+        energy = np.diagonal(self.sums, 0, -2, -1) if is_full else self.sums
+        mean = energy.mean(-1, np.float64, keepdims=True)
+        unit = np.where(mean > 0, mean, 1).astype(np.float32)
+        counts = np.maximum(self.counts, 1).astype(np.float32)
+        diagonal = energy / unit + _LEAST_ENERGY + 1 / counts
+        if not is_full:
+            return diagonal
+        # With fewer rows than inputs, most of the correlations are chance.
+        damping = np.maximum(_DAMPING, energy.shape[-1] / counts)
+        moments = self.sums / (unit * (1 + damping))[..., None]
+        np.einsum("...ii->...i", moments)[...] = diagonal
+        return moments
+
+
+class Sums:
+    """The running sums on the host. Each matrix of each stack has an id."""
+
+    def __init__(self, full: bool) -> None:
+        self.full = full
+        self.deepest_stack = 1
+        self._of_leaf: dict[int, Moments] = {}
+        self._of_matrix: list[tuple[np.ndarray, np.ndarray]] = []
+        self._lock = threading.Lock()  # Devices call back side by side.
+
+    def allocate(self, leaf: int, shape: tuple[int, ...], use: Use) -> np.ndarray:
+        """Returns the ids, with the stack axes of `shape` and ones for the rest."""
+        stack, first = shape[: use.batch_dims], len(self._of_matrix)
+        moment = (math.prod(shape[a] for a in use.axis),) * (1 + self.full)
+        sums, counts = np.zeros((*stack, *moment), np.float32), np.zeros((*stack, 1), np.int64)
+        self._of_leaf[leaf] = Moments(sums, counts)
+        self._of_matrix.extend(zip(sums.reshape(-1, *moment), counts.reshape(-1, 1), strict=True))
+        self.deepest_stack = max(self.deepest_stack, math.prod(stack))
+        ids = np.arange(first, len(self._of_matrix), dtype=np.int32)
+        return ids.reshape(*stack, *[1] * (len(shape) - len(stack)))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(moments.sums.nbytes for moments in self._of_leaf.values())
+
+    def drain(self) -> Iterator[tuple[int, Moments]]:
+        """Hands over each leaf's moments, since JAX's caches keep this object alive."""
+        self._of_matrix.clear()
+        for leaf in list(self._of_leaf):
+            yield leaf, self._of_leaf.pop(leaf)
+
+    def add(self, *arrays: Any) -> None:
+        """Takes `ids[n, any]`, and the `sums[n, ...]` and `counts[n]` for the matrices of each."""
+        with self._lock, np.errstate(all="ignore"):
+            for ids, moment, rows in zip(*map(np.asarray, arrays), strict=True):
+                for matrix in np.unique(ids):
+                    sums, counts = self._of_matrix[matrix]
+                    sums += moment
+                    counts += rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tagged:
+    values: Any
+    ids: Any  # Traced, so that layers of one shape share a program.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observed(Weight):
+    """A float weight that reports the inputs of the products that contract its grouped axes."""
+
+    source: Tagged
+    sums: Sums = static()
+    grouped: tuple[int, ...] = static()
+
+    def source_values(self) -> jax.Array:
+        return self.source.values
+
+    def can_select(self, source_axis: int) -> bool:
+        return source_axis not in self.grouped
+
+    def select_source(self, source_axis: int, selector: Selector) -> Tagged:
+        return select_unless_broadcast(self.source, source_axis + self.source.ndim, selector)
+
+    def is_stacked(self) -> bool:
+        return len(self.source.ids) == self.source.shape[0] and self.can_select(-self.source.ndim)
+
+    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> Tagged | None:
+        if any(shard_count(spec[axis], mesh_shape) > 1 for axis in self.grouped):
+            return None  # A shard would not see how its inputs go with those of the others.
+        return specs_unless_broadcast(self.source, spec)
+
+    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
+        (_, contracted), (_, batch) = dimensions
+        shape, shared = self.source.shape, self.axes.source_axes(batch)
+        if self.axes.source_axes(contracted) != {a for a in self.grouped if shape[a] > 1}:
+            return
+        if shared is None:  # Only a part of an axis is paired, so pool the inputs of all its parts.
+            dimensions, shared = (dimensions[0], ((), ())), frozenset()
+        front = sorted(shared)
+
+        def measure(x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+            x, _ = arrange_inputs(x, dimensions, self.axes, front, self.grouped)
+            count = math.prod(shape[a] for a in front)
+            ids = jnp.broadcast_to(ids, [shape[a] if a in front else ids.shape[a] for a in axes])
+            ids = jnp.moveaxis(ids, front, range(len(front))).reshape(count, -1)
+            return self._moments(x.reshape(count, -1, x.shape[-1]).astype(jnp.float32), ids)
+
+        axes, operands = range(-len(shape), 0), (inputs(), self.source.ids)
+        if not operands[0].size:
+            return
+        if explicit_mesh(operands):
+            measure = functools.partial(with_result_sharding, measure, PartitionSpec())
+        jax.debug.callback(self.sums.add, *measure(*operands))
+
+    def _moments(self, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+        """What `Sums.add` takes, for `x[n, rows, depth]`."""
+        counts = jnp.full(len(x), x.shape[1])
+        if not self.sums.full:
+            return ids, jnp.square(x).sum(1), counts
+        gram = functools.partial(jnp.einsum, "brk,brl->bkl", precision=lax.Precision.HIGHEST)
+        if len(x) <= self.sums.deepest_stack or ids.shape[1] > 1:
+            return ids, gram(x, x), counts
+        # Routed experts pair each token with a matrix. A moment for each token would be vast.
+        distinct, uses = jnp.unique(ids, size=self.sums.deepest_stack, return_counts=True)
+        rows = x.reshape(1, -1, x.shape[-1])
+
+        def of_matrix(matrix: jax.Array) -> jax.Array:
+            return gram(jnp.where(ids[..., None] == matrix, x, 0).reshape(rows.shape), rows)[0]
+
+        sums = lax.map(of_matrix, jnp.where(uses > 0, distinct, -1))
+        return distinct[:, None], sums, uses * x.shape[1]
+
+
+Batch = tuple[Any, ...]
+
+
+# A model whose moments would take more is run once for each part of its weights.
+_BYTES_AT_ONCE = 2 << 30
+
+
+def checked_batches(calibration: Any, method: str, params: Any, arguments: int) -> list[Batch]:
+    if calibration is None and method != "gptq":
+        return []
+    if method == "absmax":
+        raise ValueError("method='absmax' has no use for calibration; use 'search' or 'gptq'.")
+    if calibration is not None and not isinstance(calibration, Iterable):
+        raise TypeError(f"calibration must be an iterable, not {type(calibration).__name__}.")
+    batches = [] if calibration is None else list(calibration)
+    if not batches:
+        raise ValueError(
+            f"method={method!r} got no calibration data. Pass real inputs, such as "
+            "calibration=[(tokens,) for tokens in batches]."
+        )
+    for i, batch in enumerate(batches):
+        if not isinstance(batch, tuple | list) or len(batch) != arguments:
+            found = (
+                f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch).__name__
+            )
+            raise TypeError(
+                f"Each item of calibration must be a tuple of fn's {arguments} argument(s) after "
+                f"params, such as (tokens,), but item {i} is {found}."
+            )
+    stand_ins = jax.core.Tracer | jax.ShapeDtypeStruct
+    if any(isinstance(leaf, stand_ins) for leaf in jax.tree.leaves((params, batches))):
+        raise TypeError("Calibration needs real values, so call quantize_params outside `jit`.")
+    return batches
+
+
+def input_moments(
+    fn: Callable[..., Any],
+    params: Any,
+    batches: Sequence[Batch],
+    uses: Mapping[int, Use],
+    full: bool,
+) -> Iterator[tuple[int, Moments]]:
+    """The moments for each array of `params` in `uses`; unless `full`, only their diagonals."""
+    weights, rebuild = split_arrays(params)
+    weights, pending = jax.tree.map(jnp.asarray, weights), list(uses)
+    while pending:
+        sums, ids = Sums(full), {}
+        while pending and sums.nbytes < _BYTES_AT_ONCE:
+            i = pending.pop(0)
+            ids[i] = sums.allocate(i, weights[i].shape, uses[i])
+
+        def observe(w: jax.Array, i: int, sums: Sums = sums, ids: Any = ids) -> Any:
+            if i not in ids:
+                return w
+            grouped = tuple(axis - w.ndim for axis in uses[i].axis)
+            return Observed(Tagged(w, ids[i]), AxisMap.identity(w.shape), (), sums, grouped)
+
+        run = jax.jit(functools.partial(_run, fn, rebuild, observe), static_argnums=2)
+        for batch in progress_bar(batches, desc="Calibrating"):
+            arrays, rebuild_batch = split_arrays(batch)
+            run(weights, arrays, _Others(rebuild_batch, len(arrays)))
+            jax.effects_barrier()
+        yield from sums.drain()
+
+
+def _run(
+    fn: Callable[..., Any], rebuild: Any, observe: Any, weights: Any, arrays: Any, others: "_Others"
+) -> None:
+    """Returns nothing, so whatever follows the last observed product is never computed."""
+    traced = trace(fn, (rebuild(weights), *others.rebuild(arrays)), {})
+    evaluate(traced.jaxpr, [observe(dequantize(a), i) for i, a in enumerate(traced.arrays)])
+
+
+class _Others:
+    """All of a batch but its arrays. Batches that agree in that share a compiled program."""
+
+    def __init__(self, rebuild: Callable[[Any], Any], count: int) -> None:
+        self.rebuild = rebuild
+        leaves, structure = jax.tree.flatten(rebuild([None] * count))
+        self._key = structure, [(type(leaf), leaf) for leaf in leaves]
+
+    def __hash__(self) -> int:
+        return hash(self._key[0])
+
+    def __eq__(self, other: Any) -> bool:
+        return self._key == other._key

@@ -1,0 +1,126 @@
+"""`quantize_params`: quantizes the weights that a function multiplies by."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant.calibration.discovery import find_uses
+from jaxquant.calibration.moments import Moments, checked_batches, input_moments
+from jaxquant.calibration.progress import progress_bar
+from jaxquant.formats.encode import Method
+from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
+from jaxquant.formats.sharding import keep_sharding
+from jaxquant.formats.trees import path_name
+from jaxquant.transform.tracing import is_array, split_arrays, trace
+
+FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
+
+
+def quantize_params(
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    format: FormatChoice,
+    method: Method = "absmax",
+    calibration: Iterable[tuple[Any, ...]] | None = None,
+) -> Any:
+    """Returns `params` with each weight of `fn(params, *args)` replaced by a `QArray`.
+
+    A weight is a float leaf of two or more axes that reaches a matrix product or a convolution.
+    It is quantized along the axes that are contracted there. `fn` is run only on `calibration`.
+    Each leaf keeps its sharding, in the way that `shardings` maps it.
+
+    Args:
+      fn: any JAX function. Bind its keyword arguments with `functools.partial`.
+      params: any pytree. It is not changed, and leaves that are not weights are kept as they are.
+      *args: example arguments. Only their shapes and dtypes matter.
+      format: a `Format`, a name, or a function `(path, leaf)` that gives either for each weight,
+        or None to leave it in float. A path is a string such as `"layers/0/attn/q"`.
+      method: `"absmax"` or `"search"`, as in `quantize`; or `"gptq"`, the most accurate, which also
+        has the weights of each channel make up for one another's rounding.
+      calibration: real inputs, each a tuple like `args`. `"gptq"` needs them, and `"search"` uses
+        them to favour the weights whose inputs are large.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
+    check_method(method, (*UNCALIBRATED_METHODS, "gptq"))
+    batches = checked_batches(calibration, method, params, len(args))
+    choose = format if callable(format) else _always(as_format(format))
+    leaves = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
+    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
+    arrays, rebuild = split_arrays(params)
+    for path, array in zip(paths, arrays, strict=True):
+        if is_qarray(array):
+            raise TypeError(
+                f"params is already quantized at {path!r}: {array}. Pass the float parameters."
+            )
+
+    # `params` is the first argument, so its arrays are the first operands.
+    candidates = [i for i, array in enumerate(arrays) if why_not_a_weight(array) is None]
+    uses = find_uses(trace(fn, (params, *args), {}), candidates)
+    if not uses:
+        warnings.warn(
+            "Nothing was quantized: no leaf of `params` reaches a matrix product in `fn`. Check "
+            "that `fn` takes its weights from its first argument.",
+            stacklevel=2,
+        )
+    formats = {i: _checked(choose(paths[i], arrays[i]), paths[i]) for i in uses}
+    chosen = {i: fmt for i, fmt in formats.items() if fmt is not None}
+
+    moments: Iterable[tuple[int, Moments | None]] = dict.fromkeys(chosen).items()
+    if batches:
+        wanted = {i: uses[i] for i in chosen}
+        moments = input_moments(fn, params, batches, wanted, full=method == "gptq")
+    total = sum(arrays[i].size for i in chosen)
+    with progress_bar(desc="Quantizing", total=total, unit=" weights", unit_scale=True) as progress:
+        for i, found in moments:
+            name, (axis, batch_dims) = repr(paths[i]), uses[i]
+            prior = None if found is None else _usable(name, found)
+            q = quantize_anywhere(arrays[i], chosen[i], axis, batch_dims, method, prior)
+            q = keep_sharding(name, q, arrays[i])
+            arrays[i] = jax.block_until_ready(q)  # So that one leaf's temporaries exist at a time.
+            progress.update(q.size)
+    return rebuild(arrays)
+
+
+def _usable(name: str, moments: Moments) -> np.ndarray | None:
+    if not np.isfinite(moments.sums).all():
+        raise ValueError(
+            f"On the calibration data, the inputs of {name} hold NaN or infinity, or their squares "
+            "overflow float32."
+        )
+    if moments.counts.any():
+        return moments.regularized()
+    warnings.warn(
+        f"Calibration saw no inputs of {name}, so it is rounded by method='search' alone. No "
+        "product that ran contracted all of its grouped axes on one device.",
+        stacklevel=3,
+    )
+    return None
+
+
+def why_not_a_weight(leaf: Any) -> str | None:
+    """What rules this leaf out, whatever function uses it; None if nothing does."""
+    if not is_array(leaf):
+        return "not an array"
+    if jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) not in FLOAT_DTYPES:
+        return "not float32, bfloat16 or float16"
+    if len(leaf.shape) < 2:
+        return "fewer than two axes"
+    return None if leaf.size else "empty"
+
+
+def _always(fmt: Format) -> Callable[[str, Any], Format]:
+    return lambda path, leaf: fmt
+
+
+def _checked(choice: Any, path: str) -> Format | None:
+    try:
+        return None if choice is None else as_format(choice)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"For the leaf {path!r}, {error}") from None
