@@ -12,7 +12,7 @@ from harness.variants import Variant
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import pallas_gpu
 from jaxquant.kernels.device import current_device
-from jaxquant.kernels.interface import Epilogue, Product
+from jaxquant.kernels.interface import Epilogue, Operands, Product
 from jaxquant.kernels.pallas_gpu.plan import Tile
 
 
@@ -51,7 +51,7 @@ def with_tile(variant: Variant, tile: Tile | None, x: Any, w: Any, bias: Any = N
     epilogue = Epilogue(x.dtype, variant.activation if variant.op == "dense" else None)
     product = Product(not variant.format, variant.compute, epilogue=epilogue)
     w = as_matrices(w, ()) if variant.format else w
-    return pallas_gpu.run(x, w, bias, product, current_device(), tile)
+    return pallas_gpu.run(Operands(x, w, bias), product, current_device(), tile)
 
 
 def main() -> None:

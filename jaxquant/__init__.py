@@ -13,8 +13,8 @@ from jaxquant.io import load, save
 from jaxquant.ops.brgemm import brgemm
 from jaxquant.ops.dense import dense
 from jaxquant.ops.elementwise import add, multiply
-from jaxquant.ops.explain import explain
 from jaxquant.ops.matmul import matmul
+from jaxquant.transform.explain import explain
 from jaxquant.transform.quantized import quantized
 
 __all__ = [

@@ -1,10 +1,14 @@
 """Looks inside traced and compiled programs."""
 
 import collections
+import math
 import re
 
 import jax
 from jax.extend.core import jaxprs_in_params
+
+from jaxquant import QArray
+from jaxquant.ops.product import operands_of
 
 
 def count_calls(fn, *args):
@@ -15,7 +19,9 @@ def count_calls(fn, *args):
         for eqn in jaxpr.eqns:
             name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
             counts[name] += 1
-            if name not in ("quantized_product", "_dequantize"):
+            if name == "jaxquant_product" and isinstance(operands_of(eqn).w, QArray):
+                counts["quantized_product"] += 1
+            if name not in ("jaxquant_product", "_dequantize"):
                 for inner in jaxprs_in_params(eqn.params):
                     visit(inner)
 
@@ -37,3 +43,14 @@ def moved_dtypes(fn, *args):
     text = jax.jit(fn).lower(*args).compile().as_text()
     lines = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)[a-z-]*\(", text)
     return {dtype for line in lines for dtype in re.findall(r"(\w+)\[", line)}
+
+
+def moved_bytes(fn, *args):
+    """The size of what one device receives, over all collectives of the compiled program."""
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    kinds = "all-gather|all-to-all|collective-permute|all-reduce|reduce-scatter"
+    results = " ".join(re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", text))
+    return sum(
+        int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+        for bits, shape in re.findall(r"[a-z](\d+)\[([\d,]*)\]", results)
+    )

@@ -6,8 +6,8 @@ It runs the interpreter that `quantized` runs, on shapes alone, so the two canno
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec
@@ -15,9 +15,11 @@ from jax.sharding import PartitionSpec
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.rearrange import Selector
 from jaxquant.transform.axes import AxisMap
+from jaxquant.transform.dot import Dot
 from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.rules import LOOKUP
 from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import Weight, static
+from jaxquant.transform.weight import Structure, Weight, static
 
 
 class Use(NamedTuple):
@@ -27,19 +29,24 @@ class Use(NamedTuple):
     batch_dims: int
 
 
-def find_uses(traced: Traced, candidates: Sequence[int]) -> dict[int, Use]:
-    """The commonest use of each candidate operand of `traced` that feeds a product."""
+def find_uses(traced: Traced, candidates: Sequence[int]) -> tuple[dict[int, Use], dict[int, Use]]:
+    """The commonest use of each candidate operand of `traced` that feeds a product.
+
+    Also returns, for those that feed none but have rows looked up, the use that suits a lookup.
+    """
     logs = {i: _Log(traced.arrays[i].shape) for i in candidates}
 
     def follow(arrays: list[Any]) -> None:
         operands = [
-            _Probe(a, AxisMap.identity(a.shape), (), logs[i]) if i in logs else dequantize(a)
+            _Probe(a, AxisMap.identity(a.shape), logs[i]) if i in logs else dequantize(a)
             for i, a in enumerate(arrays)
         ]
         evaluate(traced.jaxpr, operands)
 
     jax.eval_shape(follow, traced.arrays)
-    return {i: log.uses.most_common(1)[0][0] for i, log in logs.items() if log.uses}
+    products = {i: log.uses.most_common(1)[0][0] for i, log in logs.items() if log.uses}
+    tables = {i: log.lookup for i, log in logs.items() if log.lookup and not log.uses}
+    return products, tables
 
 
 class _Log:
@@ -48,6 +55,7 @@ class _Log:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
         self.uses: collections.Counter[Use] = collections.Counter()
+        self.lookup: Use | None = None
 
     def add(self, contracted: frozenset[int], stacked: frozenset[int]) -> None:
         ndim = len(self.shape)
@@ -65,29 +73,26 @@ class _Probe(Weight):
 
     source: jax.Array
     log: _Log = static()
-    stacked: frozenset[int] = static(default=frozenset())
 
-    def source_values(self) -> jax.Array:
+    def structure(self) -> Structure:
+        return Structure(max(0, self.source.ndim - 2), whole=())
+
+    def source_values(self, use: str) -> jax.Array:
+        ndim = len(self.log.shape)
+        row = tuple(axis for axis in range(ndim) if axis - ndim not in self.indexed)
+        if use == LOOKUP and row:
+            self.log.lookup = Use(row, batch_dims=0)
         return self.source
-
-    def can_select(self, source_axis: int) -> bool:
-        return True
 
     def select_source(self, source_axis: int, selector: Selector) -> jax.Array:
         return selector(self.source, source_axis + self.source.ndim)
 
-    def is_stacked(self) -> bool:
-        return True
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[jax.Array, PartitionSpec]:
+        return self.source, PartitionSpec(*spec)
 
-    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> PartitionSpec:
-        return PartitionSpec(*spec)
-
-    def indexed(self, axis: int) -> Self:
-        axes = {factor.axis for factor in self.axes.factors[axis]}
-        return dataclasses.replace(self, stacked=self.stacked | axes)
-
-    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
-        (_, contracted), (_, batch) = dimensions
-        sources = frozenset(factor.axis for factor in self.axes.of(contracted))
-        if sources:
-            self.log.add(sources, self.stacked | {factor.axis for factor in self.axes.of(batch)})
+    def multiplier(self, dot: Dot) -> None:
+        if dot.contracted:
+            contracted = frozenset(factor.axis for factor in dot.contracted)
+            self.log.add(contracted, self.indexed | {factor.axis for factor in dot.batch})

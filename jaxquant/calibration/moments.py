@@ -22,10 +22,12 @@ from jaxquant.calibration.progress import progress_bar
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import explicit_mesh, shard_count, with_result_sharding
-from jaxquant.transform.axes import AxisMap, arrange_inputs
+from jaxquant.transform.axes import AxisMap
+from jaxquant.transform.dot import Dot, is_computable
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.tracing import split_arrays, trace
 from jaxquant.transform.weight import (
+    Structure,
     Weight,
     select_unless_broadcast,
     specs_unless_broadcast,
@@ -114,6 +116,10 @@ class Tagged:
     def ndim(self) -> int:
         return self.values.ndim
 
+    @property
+    def size(self) -> int:
+        return self.values.size
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,45 +130,61 @@ class Observed(Weight):
     sums: Sums = static()
     grouped: tuple[int, ...] = static()
 
-    def source_values(self) -> jax.Array:
-        return self.source.values
+    def structure(self) -> Structure:
+        shape, stack_ndim = self.source.shape, min(self.grouped) + self.source.ndim
+        while self.source.ids.shape[:stack_ndim] != shape[:stack_ndim]:
+            stack_ndim -= 1
+        return Structure(stack_ndim, self.grouped)
 
-    def can_select(self, source_axis: int) -> bool:
-        return source_axis not in self.grouped
+    def source_values(self, use: str) -> jax.Array:
+        return self.source.values
 
     def select_source(self, source_axis: int, selector: Selector) -> Tagged:
         return select_unless_broadcast(self.source, source_axis + self.source.ndim, selector)
 
-    def is_stacked(self) -> bool:
-        return len(self.source.ids) == self.source.shape[0] and self.can_select(-self.source.ndim)
-
-    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> Tagged | None:
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[Tagged, Tagged] | None:
         if any(shard_count(spec[axis], mesh_shape) > 1 for axis in self.grouped):
             return None  # A shard would not see how its inputs go with those of the others.
-        return specs_unless_broadcast(self.source, spec)
+        return self.source, specs_unless_broadcast(self.source, spec)
 
-    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
-        (_, contracted), (_, batch) = dimensions
-        shape, shared = self.source.shape, self.axes.source_axes(batch)
-        if self.axes.source_axes(contracted) != {a for a in self.grouped if shape[a] > 1}:
+    def multiplier(self, dot: Dot) -> None:
+        """Reports the inputs, and leaves the product itself to the float operation."""
+        grouped = {axis for axis in self.grouped if self.source.shape[axis] > 1}
+        if dot.inner_axes != grouped or 0 in dot.shape:
             return
-        if shared is None:  # Only a part of an axis is paired, so pool the inputs of all its parts.
-            dimensions, shared = (dimensions[0], ((), ())), frozenset()
-        front = sorted(shared)
-
-        def measure(x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
-            x, _ = arrange_inputs(x, dimensions, self.axes, front, self.grouped)
-            count = math.prod(shape[a] for a in front)
-            ids = jnp.broadcast_to(ids, [shape[a] if a in front else ids.shape[a] for a in axes])
-            ids = jnp.moveaxis(ids, front, range(len(front))).reshape(count, -1)
-            return self._moments(x.reshape(count, -1, x.shape[-1]).astype(jnp.float32), ids)
-
-        axes, operands = range(-len(shape), 0), (inputs(), self.source.ids)
-        if not operands[0].size:
-            return
+        measure, operands = self._measure, (dot, self.source.ids)
         if explicit_mesh(operands):
             measure = functools.partial(with_result_sharding, measure, PartitionSpec())
         jax.debug.callback(self.sums.add, *measure(*operands))
+
+    def _measure(self, dot: Dot, ids: jax.Array) -> tuple[jax.Array, ...]:
+        # Where only a part of an axis is paired, the inputs of all its parts are pooled.
+        batch, shape = sorted(dot.batch_axes or ()), self.source.shape
+        count = math.prod(shape[axis] for axis in batch)
+        sizes = [shape[a] if a in batch else ids.shape[a] for a in range(-len(shape), 0)]
+        ids = jnp.moveaxis(jnp.broadcast_to(ids, sizes), batch, range(len(batch))).reshape(
+            count, -1
+        )
+        x = dot.inputs(batch, self.grouped).astype(jnp.float32)
+        if dot.bounds is not None and dot.batch_axes is not None:
+            return self._ragged_moments(x, ids, dot.bounds_of(batch))
+        if dot.fill is not None and is_computable(dot):
+            x = jnp.where(dot.missing_in(x, batch), 0, x)
+        return self._moments(x.reshape(count, -1, x.shape[-1]), ids)
+
+    def _ragged_moments(
+        self, x: jax.Array, ids: jax.Array, bounds: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        x, row = x.reshape(len(x), -1, x.shape[-1]), jnp.arange(len(x))
+
+        def of_group(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+            is_inside = (row >= ends[0]) & (row < ends[1])
+            own = jnp.where(is_inside[:, None, None], x, 0).reshape(1, -1, x.shape[-1])
+            return self._moments(own, ids[:1])[1][0], is_inside.sum() * x.shape[1]
+
+        return ids, *lax.map(of_group, bounds)
 
     def _moments(self, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
         """What `Sums.add` takes, for `x[n, rows, depth]`."""
@@ -238,7 +260,7 @@ def input_moments(
             if i not in ids:
                 return w
             grouped = tuple(axis - w.ndim for axis in uses[i].axis)
-            return Observed(Tagged(w, ids[i]), AxisMap.identity(w.shape), (), sums, grouped)
+            return Observed(Tagged(w, ids[i]), AxisMap.identity(w.shape), sums, grouped)
 
         run = jax.jit(functools.partial(_run, fn, rebuild, observe), static_argnums=2)
         for batch in progress_bar(batches, desc="Calibrating"):

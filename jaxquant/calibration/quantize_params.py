@@ -1,5 +1,6 @@
 """`quantize_params`: quantizes the weights that a function multiplies by."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,7 @@ from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
 from jaxquant.formats.sharding import keep_sharding
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import PyTree, path_name
 from jaxquant.transform.tracing import is_array, split_arrays, trace
 
 FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
@@ -23,12 +24,13 @@ FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
 
 def quantize_params(
     fn: Callable[..., Any],
-    params: Any,
+    params: PyTree,
     *args: Any,
     format: FormatChoice,
     method: Method = "absmax",
     calibration: Iterable[tuple[Any, ...]] | None = None,
-) -> Any:
+    embeddings: bool = False,
+) -> PyTree:
     """Returns `params` with each weight of `fn(params, *args)` replaced by a `QArray`.
 
     A weight is a float leaf of two or more axes that reaches a matrix product or a convolution.
@@ -45,6 +47,15 @@ def quantize_params(
         has the weights of each channel make up for one another's rounding.
       calibration: real inputs, each a tuple like `args`. `"gptq"` needs them, and `"search"` uses
         them to favour the weights whose inputs are large.
+      embeddings: also count as a weight each table that `fn` only looks rows up in, such as an
+        embedding that is not tied to the output layer. Calibration does not apply to those.
+
+    Example:
+      >>> apply = lambda params, ids: params["table"][ids] @ params["head"]
+      >>> params = {"table": jnp.ones((100, 64)), "head": jnp.ones((64, 100))}
+      >>> qparams = jq.quantize_params(apply, params, jnp.arange(3), format="int8", embeddings=True)
+      >>> qparams["table"].axis, qparams["head"].axis
+      (1, 0)
     """
     if not callable(fn):
         raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
@@ -62,7 +73,8 @@ def quantize_params(
 
     # `params` is the first argument, so its arrays are the first operands.
     candidates = [i for i, array in enumerate(arrays) if why_not_a_weight(array) is None]
-    uses = find_uses(trace(fn, (params, *args), {}), candidates)
+    products, tables = find_uses(trace(fn, (params, *args), {}), candidates)
+    uses = dict(sorted((products | tables).items())) if embeddings else products
     if not uses:
         warnings.warn(
             "Nothing was quantized: no leaf of `params` reaches a matrix product in `fn`. Check "
@@ -74,8 +86,11 @@ def quantize_params(
 
     moments: Iterable[tuple[int, Moments | None]] = dict.fromkeys(chosen).items()
     if batches:
-        wanted = {i: uses[i] for i in chosen}
-        moments = input_moments(fn, params, batches, wanted, full=method == "gptq")
+        wanted = {i: use for i, use in products.items() if i in chosen}
+        moments = itertools.chain(
+            input_moments(fn, params, batches, wanted, full=method == "gptq"),
+            ((i, None) for i in tables if i in chosen),
+        )
     total = sum(arrays[i].size for i in chosen)
     with progress_bar(desc="Quantizing", total=total, unit=" weights", unit_scale=True) as progress:
         for i, found in moments:

@@ -46,8 +46,7 @@ def current_device() -> Device:
 
 
 def as_configured(device: Device) -> Device:
-    precision = jax.config.jax_default_matmul_precision
-    return device if device.platform == "cpu" else dataclasses.replace(device, precision=precision)
+    return dataclasses.replace(device, precision=jax.config.jax_default_matmul_precision)
 
 
 def from_jax(device: jax.Device) -> Device:

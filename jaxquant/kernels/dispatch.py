@@ -1,21 +1,19 @@
 """Chooses a back end for a product."""
 
 import dataclasses
-import functools
 import importlib
 import math
 import os
 import sys
-from typing import Any, Literal, NoReturn, cast
+from typing import Any, Literal, cast
 
 import jax
-from jax import lax
 
 from jaxquant import compat
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.kernels.device import ASSUMED, CPU, Device, as_configured
-from jaxquant.kernels.interface import Backend, Matrices, Product
-from jaxquant.kernels.lowering import Site, at_lowering
+from jaxquant.kernels.device import ASSUMED, Device
+from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
+from jaxquant.kernels.routing import plain_types
 
 # Each back end's module, and the platform that it is confined to.
 BACKENDS = {
@@ -81,6 +79,7 @@ class Request:
 
     backend: str
     device: Device
+    reason: str = "it was asked for by name"  # Why `backend` is not "auto".
 
 
 def resolve(backend: str) -> str:
@@ -99,22 +98,60 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"jaxquant.kernels.{BACKENDS[name][0]}"))
 
 
-def choose(x: Any, w: Matrices, product: Product, request: Request) -> tuple[str, str]:
-    """The back end to run on `request.device`, and why. Raises if one asked for by name cannot."""
+def at(request: Request, platform: str) -> Request:
+    """What a request comes to when its product is lowered for `platform`.
+
+    A process with an accelerator may still keep arrays on its CPU, and one with none may lower for
+    an accelerator. Its generation is then unknown, unless its back end was asked for by name.
+    """
     device = request.device
+    if platform != device.platform and platform == _platform_of(request.backend):
+        device = ASSUMED[platform]
+    elif platform != ("cpu" if device.interpreted else device.platform):
+        device = Device(platform)
+    device = dataclasses.replace(device, precision=request.device.precision)
+    return dataclasses.replace(request, device=device)
+
+
+def _platform_of(backend: str) -> str | None:
+    return None if backend == "auto" else BACKENDS[backend][1]
+
+
+def check(operands: Operands, product: Product, request: Request) -> None:
+    """Raises if a back end asked for by name could not run the product on its own platform."""
+    if platform := _platform_of(request.backend):
+        is_present = platform == request.device.platform
+        choose(operands, product, request if is_present else at(request, platform))
+
+
+def choose(operands: Operands, product: Product, request: Request) -> tuple[str, str]:
+    """The back end to run on `request.device`, and why. Raises if one asked for by name cannot."""
+    if request.backend == "jnp":
+        return "jnp", request.reason
+    device, (x, w) = request.device, plain_types(operands, product)
     if request.backend != "auto":
         if refusal := _refusal(request.backend, x, w, product, device):
-            raise ValueError(_cannot_run(request.backend, refusal))
-        return request.backend, "it was asked for by name"
-    rule = _rule_for(x, w, product, device)
+            is_elsewhere = _platform_of(request.backend) != device.platform
+            error = _WrongPlatformError if is_elsewhere else ValueError
+            raise error(_cannot_run(request.backend, refusal))
+        return request.backend, request.reason
+    # One call serves all the matrices of a routed product, so they count together.
+    size = operands.w.size if operands.is_routed else math.prod(w.shape[-2:])
+    rule = _rule_for(size, x.shape[-2], w, product, device)
     if refusal := _refusal(rule.backend, x, w, product, device):
         return "jnp", f"{rule.backend} cannot run: {refusal}"
+    if rule.backend.startswith("pallas") and product.window:
+        return "jnp", f"{rule.backend} would copy out every patch of the image"
+    if rule.backend.startswith("pallas") and w.size > operands.w.size:
+        return "jnp", f"{rule.backend} would copy out more matrices than the stack holds"
     return rule.backend, rule.reason
 
 
-def _rule_for(x: Any, w: Matrices, product: Product, device: Device) -> Rule:
-    size, rows = math.prod(w.shape[-2:]), math.prod(x.shape[w.ndim - 2 : -1])
+class _WrongPlatformError(ValueError, NotImplementedError):
+    """A ValueError as other refusals are, and what JAX raises for a platform with no rule."""
 
+
+def _rule_for(size: int, rows: int, w: Matrices, product: Product, device: Device) -> Rule:
     def within(value: Any, values: range | None) -> bool:
         return values is None or (not jax.export.is_symbolic_dim(value) and value in values)
 
@@ -132,7 +169,7 @@ def _rule_for(x: Any, w: Matrices, product: Product, device: Device) -> Rule:
 
 def _refusal(name: str, x: Any, w: Matrices, product: Product, device: Device) -> str | None:
     if BACKENDS[name][1] not in (None, device.platform):
-        return _elsewhere(name, device.platform)
+        return f"it runs on {BACKENDS[name][1]} and has no kernel for {device.platform}"
     if name.startswith("pallas"):
         if not compat.HAS_MOSAIC:
             return f"it needs JAX {compat.MOSAIC_VERSION} or later, not {jax.__version__}"
@@ -141,79 +178,35 @@ def _refusal(name: str, x: Any, w: Matrices, product: Product, device: Device) -
     return load(name).refusal(x, w, product, device)
 
 
-def _elsewhere(name: str, platform: str) -> str:
-    return f"it runs on {BACKENDS[name][1]} and has no kernel for {platform}"
-
-
 def _cannot_run(name: str, why: str) -> str:
     return f"backend={name!r} cannot run this product: {why}. Use 'auto'."
 
 
-def is_left_to_xla(x: Any, w: Matrices, product: Product, request: Request) -> bool:
-    """Whether the product is one plain dot on every platform, which needs no rules of ours."""
-    if is_qarray(w):
-        return False
-    if request.backend != "auto":
-        return request.backend == "jnp"
-    return all(_rule_for(x, w, product, d).backend == "jnp" for d in candidates(request))
+def run(operands: Operands, product: Product, request: Request) -> jax.Array:
+    """Multiplies on `request.device` alone."""
+    name, _ = choose(operands, product, request)
+    return load(name).run(operands, product, request.device)
 
 
-def candidates(request: Request) -> list[Device]:
-    """The devices for which to choose. On any other platform `auto` takes jnp."""
-    if request.backend == "auto":
-        # A process with an accelerator may still keep arrays on its CPU.
-        is_alone = request.device == CPU or request.device.interpreted
-        return [request.device] if is_alone else [request.device, CPU]
-    platform = BACKENDS[request.backend][1]
-    return [request.device if platform in (None, request.device.platform) else _assumed(platform)]
-
-
-def _assumed(platform: str) -> Device:
-    return as_configured(ASSUMED[platform])
-
-
-def run(
-    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, request: Request
-) -> jax.Array:
-    """Multiplies `x[*batch, *rows, inner]` by `w[*batch, channels, depth]` on one device.
-
-    The platform is chosen at lowering. Each platform's back end is chosen here, beforehand, because
-    `platform_dependent` traces every branch.
-    """
-    batch = w.ndim - 2
-    rows = x.shape[batch:-1]
-    x = x.reshape(*x.shape[:batch], math.prod(rows), x.shape[-1])
-
-    def branch(name: str, device: Device) -> Any:
-        return functools.partial(load(name).run, product=product, device=device)
-
-    branches = {}
-    for device in candidates(request):
-        name, _ = choose(x, w, product, Request(request.backend, device))
-        if name != "jnp":
-            branches["cpu" if device.interpreted else device.platform] = branch(name, device)
-    if request.backend in ("auto", "jnp"):
-        default = branch("jnp", request.device)
-    else:
-        default = functools.partial(_refuse, request.backend, product)
-    by_platform = functools.partial(lax.platform_dependent, default=default, **branches)
-    y = (by_platform if branches else default)(x, w, bias)
-    return y.reshape(*y.shape[:-2], *rows, y.shape[-1])
-
-
-class _WrongPlatformError(ValueError, NotImplementedError):
-    """A ValueError as other refusals are, and what JAX raises for a platform with no branch."""
-
-
-def _refuse(name: str, product: Product, x: jax.Array, w: Matrices, bias: Any) -> jax.Array:
-    def refuse(site: Site, x: jax.Array) -> NoReturn:
-        raise _WrongPlatformError(_cannot_run(name, _elsewhere(name, " and ".join(site.platforms))))
-
-    return at_lowering(refuse, product.result_type(x, w), x)
+def describe(operands: Operands, product: Product, request: Request) -> str:
+    """Says what `run` would do, and why."""
+    name, why = choose(operands, product, request)
+    x, w = plain_types(operands, product)
+    details = [load(name).describe(x, w, product, request.device)]
+    details.append(f"{product.compute or 'float'} compute")
+    if product.transposed and is_qarray(w):
+        details.append("transposed")
+    if product.window:
+        details.append("convolution")
+    if operands.is_routed:
+        details.append("ragged" if product.ragged else "routed")
+    if request.device.interpreted and name != "jnp":
+        details.append("interpreted")
+    return f"{name} ({', '.join(details)}), because {why}"
 
 
 def on_several_tpus(request: Request) -> Request:
     """What a request comes to in a program that the compiler spreads over several TPUs."""
     if request.backend not in ("auto", "jnp"):
         raise ValueError(_cannot_run(request.backend, SEVERAL_TPUS))
-    return Request("jnp", request.device)
+    return Request("jnp", request.device, SEVERAL_TPUS)

@@ -1,8 +1,9 @@
 """What every back end provides."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ import numpy as np
 from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, groups_fill_chunks
+from jaxquant.formats.trees import Shape
 from jaxquant.kernels.device import Device
+from jaxquant.kernels.window import Window
 
 Matrices = QArray | jax.Array  # `[*batch, channels, depth]`; a QArray as `as_matrices` gives it.
 Activation = Callable[[jax.Array], jax.Array]
+Compute = Literal["int8"] | None
 
 # The activations that a kernel may apply itself: they are elementwise, and every compiler has them.
 FUSED_ACTIVATIONS = (jax.nn.gelu, jax.nn.relu, jax.nn.sigmoid, jax.nn.silu, jnp.tanh)
@@ -35,28 +39,94 @@ class Epilogue:
         return sums if self.dtype is None else sums.astype(self.dtype)
 
 
+class Operands(NamedTuple):
+    """The arrays of a product. There are three ways for rows to meet matrices.
+
+    - With no `index`, `x[*batch, *rows, inner]` meets `w[*batch, channels, depth]`.
+    - With `index[*lookups, k]`, `x[*lookups, *batch, *rows, inner]` meets what the index takes
+      from the first `k` axes of `w[*stack, *batch, channels, depth]`.
+    - With `index[groups, k]` and `bounds[groups, 2]` too, the product is ragged. Each group's
+      matrix meets `x[start:end]`, and a row's result is the sum over the groups that hold it.
+
+    An index that is out of range stands for a matrix of zeros. Only a `QArray` can be indexed, and
+    then there is no bias or activation.
+    """
+
+    x: jax.Array
+    w: Matrices
+    bias: jax.Array | None = None  # `[outer]`
+    index: jax.Array | None = None  # type: ignore[assignment]  # It hides `tuple.index`.
+    bounds: jax.Array | None = None
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The leading axes of `x`, along which the matrix varies."""
+        if self.index is None:
+            return self.w.shape[:-2]
+        if self.bounds is not None:
+            return ()
+        return (*self.index.shape[:-1], *self.w.shape[self.index.shape[-1] : -2])
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether the data says which rows meet which matrix, and not only which slice to use."""
+        if self.index is None:
+            return False
+        return self.bounds is not None or math.prod(self.index.shape[:-1]) != 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """Which product of `x[*batch, rows, inner]` and `w[*batch, channels, depth]` to compute."""
+    """Which product of the `Operands` to compute."""
 
     transposed: bool = False  # `inner` is the channels, as in the backward pass, not the depth.
-    compute: Literal["int8"] | None = None  # Never set together with `transposed`.
+    compute: Compute = None  # Never set together with `transposed`.
     summed: bool = False  # The last batch axis is summed over too. Never for a QArray.
     epilogue: Epilogue = Epilogue()
+    # `x` is images, whose patches are the rows. If transposed, the result is. Never with a bias.
+    window: Window | None = None
+    ragged: bool = False  # The operands have `bounds`.
 
     def outer(self, w: Matrices) -> int:
         """The length of the result's last axis."""
         return w.shape[-1 if self.transposed else -2]
 
-    def zeros(self, x: jax.Array, w: Matrices) -> jax.Array:
-        """Sums of nothing, with the type that `x[*batch, *rows, inner]` and `w` give them."""
-        shape = [*x.shape[:-1], self.outer(w)]
+    def rows_shape(self, x: Any) -> Shape:
+        """The shape of `rows(x)`."""
+        if self.window and not self.transposed:
+            return self.window.patches_shape(x.shape)
+        return x.shape
+
+    def rows(self, x: jax.Array) -> jax.Array:
+        """`x`, or its patches."""
+        return self.window.patches(x) if self.window and not self.transposed else x
+
+    def sums_shape(self, x: Any, w: Matrices) -> Shape:
+        shape = [*self.rows_shape(x)[:-1], self.outer(w)]
         if self.summed:
             del shape[w.ndim - 3]
-        return jnp.zeros_like(x, sum_dtype(x.dtype), shape)
+        return tuple(shape)
 
-    def result_type(self, x: jax.Array, w: Matrices) -> jax.ShapeDtypeStruct:
-        return jax.eval_shape(lambda: self.epilogue(self.zeros(x, w)))
+    def result_shape(self, x: Any, w: Matrices) -> Shape:
+        shape = self.sums_shape(x, w)
+        return self.window.images_shape(shape) if self.window and self.transposed else shape
+
+    def finish(self, sums: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        """From sums in `sums_shape` to the result. Those of overlapping patches add up."""
+        if self.window and self.transposed:
+            sums = self.window.transposed(self.window.patches, sums)
+        return self.epilogue(sums, bias)
+
+    def of_rows(self) -> "Product":
+        """The product of `rows(x)`, which leaves the epilogue to `finish` if there is a window."""
+        return dataclasses.replace(self, window=None, epilogue=Epilogue()) if self.window else self
+
+    def result_dtype(self, x: Any) -> np.dtype:
+        return sum_dtype(x.dtype) if self.epilogue.dtype is None else self.epilogue.dtype
+
+    def zeros(self, x: jax.Array, w: Matrices) -> jax.Array:
+        """Sums of nothing, which vary under `shard_map` as `x` does."""
+        return jnp.zeros_like(x, sum_dtype(x.dtype), self.result_shape(x, w))
 
 
 def sum_dtype(operand: np.dtype) -> np.dtype:
@@ -73,7 +143,10 @@ def format_refusal(q: QArray) -> str | None:
 
 
 class Backend(Protocol):
-    """A module with these functions. No operand is empty. `x` may stand for an array's type."""
+    """A module with these functions. No operand is empty.
+
+    `refusal` and `describe` get the types that `routing.plain_types` gives.
+    """
 
     def refusal(self, x: Any, w: Matrices, product: Product, device: Device) -> str | None:
         """Why `run` cannot be used, or None if it can."""
@@ -81,7 +154,5 @@ class Backend(Protocol):
     def describe(self, x: Any, w: Matrices, product: Product, device: Device) -> str:
         """The kernel that `run` would use."""
 
-    def run(
-        self, x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, device: Device
-    ) -> jax.Array:
-        """The product after its epilogue, as `[*batch, rows, outer]`. `bias` is `[outer]`."""
+    def run(self, operands: Operands, product: Product, device: Device) -> jax.Array:
+        """The product after its epilogue, in the shape of `product.result_shape`."""

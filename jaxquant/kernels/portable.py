@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant.formats.dequantize import decode
@@ -24,8 +25,11 @@ from jaxquant.formats.scales import decode_scales
 from jaxquant.kernels.activations import round_to_int8
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.float_sums import float_sums
-from jaxquant.kernels.interface import Matrices, Product
+from jaxquant.kernels.interface import Matrices, Operands, Product
+from jaxquant.kernels.routed_sums import routed_sums
+from jaxquant.kernels.routing import run_as_plain
 from jaxquant.kernels.tiles import map_tiles, sum_tiles
+from jaxquant.kernels.window import Window
 
 _GEMV_ROWS = 2
 _FEW_ROWS = 64
@@ -38,16 +42,48 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
 def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
     if not isinstance(w, QArray):
         return "XLA's matmul"
+    if product.window and w.ndim == 2 and not product.compute:
+        return "decode, then convolve"
     if device.platform != "cpu":
         return "decode, then dot"
     return "fused GEMV" if _is_gemv(x.shape[-2], w, product) else "decode and dot, tile by tile"
 
 
-def run(
-    x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product, device: Device
-) -> jax.Array:
+def run(operands: Operands, product: Product, device: Device) -> jax.Array:
+    if operands.is_routed:
+        sums = functools.partial(_quantized_sums, product=product)
+        return product.finish(routed_sums(sums, operands, product))
+    x, w, _, index, _ = operands
+    if product.window and index is None and w.ndim == 2 and not product.compute:
+        assert isinstance(w, QArray)
+        return product.epilogue(_convolve(x, w, product.window, product.transposed))
+    return run_as_plain(_multiply, operands, product)
+
+
+def _multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
     sums = _quantized_sums(x, w, product) if isinstance(w, QArray) else float_sums(x, w, product)
     return product.epilogue(sums, bias)
+
+
+def _convolve(x: jax.Array, q: QArray, window: Window, transposed: bool) -> jax.Array:
+    """The patches of an image are larger than the float weight, so the weight is decoded."""
+    matrix = merge_groups(decode(q), depth_of(q))
+
+    def convolve(dtype: np.dtype) -> jax.Array:
+        forward = functools.partial(window.convolve, matrix=matrix.astype(dtype))
+        if transposed:
+            return window.transposed(forward, x.astype(dtype)).astype(jnp.float32)
+        return forward(x.astype(dtype)).astype(jnp.float32)
+
+    return lax.platform_dependent(
+        cpu=lambda: convolve(matrix.dtype), default=lambda: convolve(_operand_dtype(x, q))
+    )
+
+
+def _operand_dtype(x: jax.Array, q: QArray) -> np.dtype:
+    """An accelerator multiplies in the dtype of `x`, unless the weights may be beyond its range."""
+    is_too_narrow = x.dtype == jnp.float16 and q.dtype != jnp.float16
+    return np.dtype(np.float32) if is_too_narrow else x.dtype
 
 
 def _quantized_sums(x: jax.Array, q: QArray, product: Product) -> jax.Array:
@@ -82,9 +118,7 @@ def _dot(x: jax.Array, chunks: jax.Array, product: Product) -> jax.Array:
 
 def _at_once(x: jax.Array, q: QArray, product: Product) -> jax.Array:
     """On accelerators XLA can fuse the decoding into the dot."""
-    if x.dtype == jnp.float16 and q.dtype != jnp.float16:
-        x = x.astype(jnp.float32)  # The weights may lie outside float16's range.
-    return _dot(x, decode(q), product)
+    return _dot(x.astype(_operand_dtype(x, q)), decode(q), product)
 
 
 def _on_cpu(x: jax.Array, q: QArray, product: Product) -> jax.Array:

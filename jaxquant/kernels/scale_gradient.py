@@ -6,16 +6,62 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxquant.formats.dequantize import decode
 from jaxquant.formats.packing import resize
 from jaxquant.formats.qarray import QArray, padded_depth_of
 from jaxquant.formats.rearrange import with_channel_scales
+from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.portable import row_count, tile_weights
+from jaxquant.kernels.routing import flat_bounds, flat_index, flat_stack, take_matrices
 from jaxquant.kernels.tiles import map_tiles
 
 
-def scale_gradient(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> QArray:
+def scale_gradient(operands: Operands, g: jax.Array, product: Product) -> QArray:
+    """The cotangents of the weight's float leaves, given `g`, that of the sums."""
+    x, q, _, index, bounds = operands
+    assert isinstance(q, QArray)
+    by_channel, by_depth = (x, g) if product.transposed else (g, x)
+    if product.window:
+        by_depth = product.window.patches(by_depth)
+    if index is None:
+        return float_leaves(_of_matrices(q, by_channel, by_depth))
+
+    stack, matrices = flat_stack(q), flat_index(index, q)
+    row = jnp.arange(by_depth.size // by_depth.shape[-1])[:, None]
+
+    def rows_of(a: jax.Array, part: jax.Array) -> jax.Array:
+        if bounds is None:
+            return jnp.where(
+                matrices[part] >= 0, a.reshape(matrices.size, -1, a.shape[-1])[part], 0
+            )
+        start, end = flat_bounds(operands)[part]
+        is_inside = (row >= start) & (row < end) & (matrices[part] >= 0)
+        return jnp.where(is_inside, a.reshape(-1, a.shape[-1]), 0)
+
+    def add_part(part: jax.Array, total: QArray) -> QArray:
+        matrix = take_matrices(stack, matrices[part][None])
+        gradient = _of_matrices(matrix, rows_of(by_channel, part), rows_of(by_depth, part))
+        return jax.tree.map(
+            lambda a, b: a.at[matrices[part]].add(b), total, float_leaves(gradient, jnp.float32)
+        )
+
+    zeros = jax.tree.map(jnp.zeros_like, float_leaves(stack, jnp.float32))
+    total = lax.fori_loop(0, matrices.size, add_part, zeros)
+    return jax.tree.map(
+        lambda a, like: a.reshape(like.shape).astype(like.dtype), total, float_leaves(q)
+    )
+
+
+def float_leaves(q: QArray, dtype: DTypeLike | None = None) -> QArray:
+    """`q` with None for each leaf that holds integers."""
+    return jax.tree.map(
+        lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else None, q
+    )
+
+
+def _of_matrices(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> QArray:
     """The cotangent of `q`, if that of its values is `by_channel.T @ by_depth`.
 
     Args:

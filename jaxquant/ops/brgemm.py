@@ -1,7 +1,6 @@
 """`brgemm`: the batch-reduce GEMM."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -12,12 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
-from jaxquant.kernels.interface import Epilogue, Product, sum_dtype
-from jaxquant.kernels.varying import vary, varying_axes
-from jaxquant.ops.batching import batchable
-from jaxquant.ops.call import array_dtype, result_dtype
-from jaxquant.ops.options import Options, checked_options
-from jaxquant.ops.product import gradient_product
+from jaxquant.kernels.interface import Epilogue, Operands, sum_dtype
+from jaxquant.ops.arguments import array_dtype, result_dtype
+from jaxquant.ops.product import product
+from jaxquant.ops.spec import Options, Spec, checked_options
 
 
 def brgemm(
@@ -30,8 +27,7 @@ def brgemm(
 ) -> jax.Array:
     """Returns `c + sum(a[i] @ b[i])`, summed in one accumulator and rounded once, at the end.
 
-    The accumulator is float32, or int32 for int8 operands. Reverse-mode gradients reach every float
-    operand.
+    The accumulator is float32, or int32 for int8 operands. Derivatives reach every float operand.
 
     Args:
       a: `[batch, M, K]`, in float32, bfloat16, float16 or int8.
@@ -40,6 +36,10 @@ def brgemm(
       backend: as in `dense`.
       preferred_element_type: the result's dtype. By default that of `a`, or int32 for int8, which
         may also be a float dtype.
+
+    Example:
+      >>> jq.brgemm(jnp.ones((3, 1, 4)), jnp.ones((3, 4, 2)), 0.5).tolist()
+      [[12.5, 12.5]]
     """
     options = checked_options(None, backend)
     a, b = _checked_factors(a, b)
@@ -92,26 +92,7 @@ def _checked_addend(c: Any, shape: tuple[int, int], wide: np.dtype) -> jax.Array
 
 @functools.partial(jax.jit, static_argnames=("options", "dtype"))
 def _brgemm(a: jax.Array, b: jax.Array, c: Any, options: Options, dtype: np.dtype) -> jax.Array:
-    sums = _sums(options, dtype, *vary((a, b), varying_axes((a, b))))
-    return Epilogue(dtype)(sums, c)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _sums(options: Options, dtype: np.dtype, a: jax.Array, b: jax.Array) -> jax.Array:
-    return batchable(a, b, None, Product(transposed=True, summed=True), options.request)
-
-
-def _forward(options: Options, dtype: np.dtype, a: jax.Array, b: jax.Array) -> Any:
-    return _sums(options, dtype, a, b), (a, b)
-
-
-def _backward(options: Options, dtype: np.dtype, factors: Any, g: jax.Array) -> Any:
-    """With the batch folded into K these are plain products, so `g` is never repeated."""
-    a, b = factors
-    (batch, rows, depth), g = a.shape, g.astype(dtype)
-    folded = b.reshape(math.prod(b.shape[:2]), b.shape[2])
-    da = gradient_product(g, folded, 1, options, a.dtype).reshape(rows, batch, depth)
-    return da.swapaxes(0, 1), gradient_product(a.mT, g, 0, options, b.dtype)
-
-
-_sums.defvjp(_forward, _backward)
+    spec = Spec(
+        transposed=True, summed=True, request=options.request, batch=(0,), gradient_dtype=dtype
+    )
+    return Epilogue(dtype)(product(Operands(a, b), spec), c)

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.validate import validate
-from jaxquant.kernels.interface import FUSED_ACTIVATIONS, Activation, Epilogue
-from jaxquant.ops.call import checked_call, operand_dtype, result_dtype
-from jaxquant.ops.matmul import multiply
-from jaxquant.ops.options import Compute, Options, checked_options
-from jaxquant.ops.product import float_product
+from jaxquant.kernels.interface import FUSED_ACTIVATIONS, Activation, Compute, Epilogue, Operands
+from jaxquant.ops.arguments import operand_dtype, result_dtype
+from jaxquant.ops.matmul import checked_call, multiply
+from jaxquant.ops.product import product
+from jaxquant.ops.spec import Options, Spec, checked_options
 
 
 def dense(
@@ -33,7 +33,7 @@ def dense(
 ) -> jax.Array:
     """Returns `activation(x @ w + bias)`, worked out in float32 and rounded once, at the end.
 
-    Reverse-mode gradients reach `x`, `bias` and `w`; for a `QArray`, as in `matmul`.
+    Derivatives reach `x`, `bias` and `w`; for a `QArray`, as in `matmul`.
 
     Args:
       x: `[..., M, K]` or `[K]`, in float32, bfloat16 or float16.
@@ -47,6 +47,11 @@ def dense(
       backend: as in `matmul`. For a float `w`, `"auto"` is XLA's own matmul.
       preferred_element_type: the result's dtype; by default that of `x`.
       out_sharding: the result's sharding, as in `jnp.matmul`.
+
+    Example:
+      >>> q = jq.quantize(jnp.full((64, 2), 0.5), "int4")
+      >>> jq.dense(jnp.ones(64), q, jnp.array([1.0, -40.0]), activation=jax.nn.relu).tolist()
+      [33.0, 0.0]
     """
     options = checked_options(compute, backend)
     check_layer(x, w, options, transpose_x, transpose_w)
@@ -114,6 +119,8 @@ def _linear(
         w = w.T if contracted else w
         call = checked_call(x, w, options)
         return multiply(x, w, bias, call=call, options=options, epilogue=epilogue)
-    if w.ndim == 1:
-        return float_product(x, w[None], 1, options, epilogue, bias)[..., 0]
-    return float_product(x, w, contracted, options, epilogue, bias)
+    # The kernels see a float matrix as it lies, so its rows are the channels.
+    transposed = w.ndim == 2 and contracted == 0
+    spec = Spec(transposed=transposed, epilogue=epilogue, request=options.request)
+    y = product(Operands(x, jnp.atleast_2d(w), bias), spec)
+    return y[..., 0] if w.ndim == 1 else y

@@ -1,20 +1,22 @@
-"""`explain`."""
+"""`explain` for one product."""
 
 import dataclasses
-import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.rearrange import as_matrices
+from jaxquant.formats.trees import Shape
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.device import as_configured, from_jax
-from jaxquant.kernels.interface import Epilogue, Matrices, Product
-from jaxquant.ops.call import checked_call, misaligned, operand_dtype
+from jaxquant.kernels.interface import Compute, Epilogue, Operands
+from jaxquant.ops.arguments import operand_dtype
 from jaxquant.ops.dense import check_layer
-from jaxquant.ops.options import Compute, Options, checked_options
+from jaxquant.ops.matmul import checked_call, misaligned
+from jaxquant.ops.product import kernel_types
+from jaxquant.ops.spec import Spec, checked_options
 
 
 def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -> str:
@@ -26,38 +28,35 @@ def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -
     if not isinstance(x, QArray) and not isinstance(q, QArray):
         check_layer(x, q, options)
         is_matrix = len(q.shape) == 2
-        w = jax.ShapeDtypeStruct(q.shape if is_matrix else (1, *q.shape), operand_dtype("w", q))
-        rows = math.prod(x.shape[:-1])
-        return _explain(rows, operand_dtype("x", x), w, Product(is_matrix), options, q)
+        w = _type(q.shape if is_matrix else (1, *q.shape), operand_dtype("w", q))
+        rows = _type((math.prod(x.shape[:-1]), x.shape[-1]), operand_dtype("x", x))
+        spec = Spec(transposed=is_matrix, request=options.request)
+        return f"{describe_product(Operands(rows, w), spec, q)}."
 
     call = checked_call(x, q, options)
     weight = x if call.weight_first else q
     if call.contraction is None:
         return f"dequantize, then multiply, because {misaligned(weight, call.axis)}."
-    matrices = jax.eval_shape(functools.partial(as_matrices, batch=call.contraction.batch), weight)
-    product = call.contraction.product(compute, Epilogue())
-    return _explain(call.rows, call.dtype, matrices, product, options, weight.codes)
+    batch = [weight.shape[axis] for axis in call.contraction.batch]
+    rows = _type((*batch, call.rows, weight.shape[call.axis]), call.dtype)
+    spec = call.contraction.spec(options, Epilogue())
+    return f"{describe_product(Operands(rows, weight), spec, weight.codes)}."
 
 
-def _explain(
-    rows: int, dtype: Any, w: Matrices | Any, product: Product, options: Options, stored: Any
-) -> str:
+def _type(shape: Shape, dtype: np.dtype) -> jax.Array:
+    """Stands for an array of which only the type is read."""
+    return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype))
+
+
+def describe_product(operands: Operands, spec: Spec, stored: Any) -> str:
     """`stored` is the weight's largest leaf, which says on which devices the product would run."""
-    if not rows * w.size:
-        return "no kernel, because an operand is empty."
-    x = jax.ShapeDtypeStruct(
-        (*w.shape[:-2], rows, w.shape[-2 if product.transposed else -1]), dtype
-    )
-    request = options.request
+    if not operands.x.size or not operands.w.size:
+        return "no kernel, because an operand is empty"
+    types, request = kernel_types(operands, spec), spec.request
     is_concrete = isinstance(stored, jax.Array) and not isinstance(stored, jax.core.Tracer)
     devices = list(stored.devices()) if is_concrete and not request.device.interpreted else []
     if devices:
         request = dataclasses.replace(request, device=as_configured(from_jax(devices[0])))
-    name, why = dispatch.choose(x, w, product, request)
-    if name == "pallas_tpu" and len(devices) > 1:
-        name, why = dispatch.on_several_tpus(request).backend, dispatch.SEVERAL_TPUS
-    details = [dispatch.load(name).describe(x, w, product, request.device)]
-    details += [f"{product.compute or 'float'} compute"]
-    details += ["transposed"] * (product.transposed and isinstance(w, QArray))
-    details += ["interpreted"] * (request.device.interpreted and name != "jnp")
-    return f"{name} ({', '.join(details)}), because {why}."
+    if dispatch.choose(types, spec, request)[0] == "pallas_tpu" and len(devices) > 1:
+        request = dispatch.on_several_tpus(request)
+    return dispatch.describe(types, spec, request)

@@ -1,20 +1,25 @@
 """`matmul`."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
-from jaxquant.kernels.interface import Epilogue
-from jaxquant.ops.call import Call, checked_call, result_dtype
-from jaxquant.ops.options import Compute, Options, checked_options
-from jaxquant.ops.product import quantized_product
+from jaxquant.formats.validate import validate
+from jaxquant.kernels.interface import Compute, Epilogue, Operands
+from jaxquant.ops.arguments import operand_dtype, result_dtype
+from jaxquant.ops.product import product
+from jaxquant.ops.spec import Contraction, Options, checked_options, plan
 
 
 def matmul(
@@ -28,8 +33,8 @@ def matmul(
 ) -> jax.Array:
     """Returns `x @ dequantize(q)`, up to float rounding, without forming the float weight.
 
-    Shapes follow `jnp.matmul`, and the `QArray` may be either operand. Reverse-mode gradients reach
-    `x` and, with `allow_int=True`, the float leaves of `q`. There is no forward mode.
+    Shapes follow `jnp.matmul`, and the `QArray` may be either operand. Derivatives of any mode and
+    order reach `x` and, with `allow_int=True`, the float leaves of `q`.
 
     Args:
       x: `[..., M, K]` or `[K]`, in float32, bfloat16 or float16.
@@ -49,11 +54,67 @@ def matmul(
     options = checked_options(compute, backend)
     call = checked_call(x, q, options)
     epilogue = Epilogue(result_dtype(preferred_element_type, call.dtype))
-    product = functools.partial(multiply, call=call, options=options, epilogue=epilogue)
+    run = functools.partial(multiply, call=call, options=options, epilogue=epilogue)
     operands = [a if isinstance(a, QArray) else jnp.asarray(a) for a in (x, q)]
     if out_sharding is None and explicit_mesh(operands):
         out_sharding = jax.eval_shape(jnp.matmul, *map(float_type, operands)).sharding
-    return with_result_sharding(product, out_sharding, *operands)
+    return with_result_sharding(run, out_sharding, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Which product two operands of `matmul` make."""
+
+    weight_first: bool
+    axis: int  # Of the weight, which is contracted.
+    contraction: Contraction | None
+    batch: tuple[int, ...]  # The shape that the operands' leading axes broadcast to.
+    rows: int  # For each matrix of the weight.
+    dtype: np.dtype
+
+
+def checked_call(left: Any, right: Any, options: Options) -> Call:
+    weight_first = isinstance(left, QArray)
+    q, x = (left, right) if weight_first else (right, left)
+    if isinstance(x, QArray) or not isinstance(q, QArray):
+        raise TypeError(
+            f"matmul takes one QArray and one array, not {type(left).__name__} and "
+            f"{type(right).__name__}. Use `quantize` or `dequantize` on one of them."
+        )
+    validate(q)
+    dtype = operand_dtype("x", x)
+    shapes = f"matmul cannot multiply shapes {left.shape} and {right.shape}"
+    if not left.shape or not right.shape:
+        raise ValueError(f"{shapes}: each operand needs at least one axis.")
+    right_axis = max(0, len(right.shape) - 2)
+    if left.shape[-1] != right.shape[right_axis]:
+        raise ValueError(
+            f"{shapes}: the last axis of the first ({left.shape[-1]}) must equal axis "
+            f"{right_axis} of the second ({right.shape[right_axis]})."
+        )
+    try:
+        batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{shapes}: the axes before the last two must broadcast.") from None
+
+    axis = q.ndim - 1 if weight_first else right_axis
+    contraction = plan(q, [axis], [a for a in range(q.ndim - 2) if q.shape[a] != 1])
+    if options.compute and (contraction is None or contraction.transposed):
+        raise ValueError(f"compute='int8' cannot apply: {misaligned(q, axis)}.")
+    if options.compute and element_of(q.format).float8 is not None:
+        raise ValueError(f"compute='int8' cannot apply: {q.format.element} codes are not integers.")
+    if (backend := options.request.backend) not in ("auto", "jnp") and contraction is None:
+        raise ValueError(f"backend={backend!r} cannot run: {misaligned(q, axis)}.")
+    x_rows = x.shape[-1 if weight_first else -2] if len(x.shape) > 1 else 1
+    rows = x_rows * math.prod(batch) // max(1, math.prod(q.shape[:-2]))
+    return Call(weight_first, axis, contraction, batch, rows, dtype)
+
+
+def misaligned(q: QArray, axis: int) -> str:
+    return (
+        f"the product contracts axis {axis} of the weight, whose groups run along axis={q.axis}; "
+        f"quantize it with axis={axis}"
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("call", "options", "epilogue"))
@@ -65,19 +126,26 @@ def multiply(
         return epilogue(_multiply_dequantized(left, right), bias)
     q, x = (left, right) if call.weight_first else (right, left)
     x_is_vector = x.ndim == 1
-    x = x[None] if x_is_vector else x.mT if call.weight_first else x
+    if x_is_vector:
+        x = x[None]
+    elif call.weight_first:
+        x = x.mT
     x = jnp.broadcast_to(x, (*call.batch, *x.shape[-2:]))
 
     # Leading axes that the weight has too come first. The others are just more rows.
     shared = [axis + x.ndim - q.ndim for axis in call.contraction.batch]
     front = range(len(shared))
     x = jnp.moveaxis(x, shared, front)
-    y = quantized_product(x, q, call.contraction, options, epilogue, bias)
+    y = product(Operands(x, q, bias), call.contraction.spec(options, epilogue))
     y = jnp.moveaxis(y, front, shared)
 
-    rows, columns = (-1, -2) if call.weight_first else (-2, -1)
-    y = y.mT if call.weight_first else y
-    return y.squeeze([rows] * x_is_vector + [columns] * (q.ndim == 1))
+    if x_is_vector:
+        y = y.squeeze(-2)
+    if q.ndim == 1:
+        y = y.squeeze(-1)
+    if call.weight_first and not x_is_vector and q.ndim > 1:
+        y = y.mT
+    return y
 
 
 @jax.checkpoint  # The backward pass decodes the weight again, and keeps no float copy.

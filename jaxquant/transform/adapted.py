@@ -1,22 +1,33 @@
 """A weight plus a low-rank update, which products apply without forming the sum."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.qarray import QArray, is_qarray
+from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
-from jaxquant.ops.contraction import Contraction
-from jaxquant.transform.packed import PackedWeight
-from jaxquant.transform.weight import select_unless_broadcast, specs_unless_broadcast
+from jaxquant.kernels.window import Window
+from jaxquant.ops.spec import Contraction, Options
+from jaxquant.transform.dot import Dot
+from jaxquant.transform.packed import PackedWeight, from_end
+from jaxquant.transform.weight import (
+    Multiplier,
+    Structure,
+    Weight,
+    select_unless_broadcast,
+    specs_unless_broadcast,
+    static,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -58,75 +69,126 @@ def merged(w: Adapted) -> jax.Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class AdaptedWeight(PackedWeight):
-    source: Any  # An `Adapted`.
+class AdaptedWeight(Weight):
+    source: Adapted
+    options: Options = static()
 
     @property
-    def quantized_source(self) -> QArray | None:
-        return self.source.base if is_qarray(self.source.base) else None
-
-    @property
-    def _packed(self) -> PackedWeight | None:
+    def packed(self) -> PackedWeight | None:
         """The base alone, if it is quantized."""
-        if (base := self.quantized_source) is None:
+        if not isinstance(base := self.source.base, QArray):
             return None
-        return PackedWeight(base, self.axes, (), self.options, self.origin)
+        origin = self.origin and self.origin._replace(stack=self.origin.stack.base)
+        return PackedWeight(base, self.axes, self.options, origin=origin, label=self.label)
 
     @property
-    def _factors(self) -> tuple[jax.Array, jax.Array]:
+    def factors(self) -> tuple[jax.Array, jax.Array]:
         return self.source.a, self.source.b
 
-    def source_values(self) -> jax.Array:
+    def structure(self) -> Structure:
+        stack_ndim, whole = self.packed.structure() if self.packed else (self.source.ndim, ())
+        shape = self.source.shape
+        while any(factor.shape[:stack_ndim] != shape[:stack_ndim] for factor in self.factors):
+            stack_ndim -= 1
+        return Structure(stack_ndim, whole)
+
+    def source_values(self, use: str) -> jax.Array:
         return merged(self.source)
 
-    def can_select(self, source_axis: int) -> bool:
-        return not self._packed or self._packed.can_select(source_axis)
-
     def select_source(self, source_axis: int, selector: Selector) -> Adapted:
-        axis, packed = source_axis + self.source.ndim, self._packed
-        base = (
-            packed.select_source(source_axis, selector)
-            if packed
-            else selector(self.source.base, axis)
+        axis = source_axis + self.source.ndim
+        factors = select_unless_broadcast(self.factors, axis, selector)
+        if self.packed:
+            return Adapted(self.packed.select_source(source_axis, selector), *factors)
+        return Adapted(selector(jnp.asarray(self.source.base), axis), *factors)
+
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[Adapted, Adapted] | None:
+        sharded: Any = self.source.base, PartitionSpec(*spec)
+        if self.packed and not (sharded := self.packed.shard_source(spec, mesh_shape, alone)):
+            return None
+        base, base_specs = sharded
+        specs = Adapted(base_specs, *specs_unless_broadcast(self.factors, spec))
+        return Adapted(base, *self.factors), specs
+
+    def multiplier(self, dot: Dot) -> Multiplier | None:
+        contraction = self.packed.contraction(dot) if self.packed else self._of_float_base(dot)
+        return None if contraction is None else functools.partial(_multiply, contraction)
+
+    def _of_float_base(self, dot: Dot) -> Contraction | None:
+        """XLA's own convolution and ragged product are better served by the merged weight."""
+        if dot.inner_axes is None or dot.batch_axes is None:
+            return None
+        if dot.convolution or dot.bounds is not None:
+            return None
+        ndim = self.source.ndim
+        batch, inner = (
+            tuple(sorted(axis + ndim for axis in axes)) for axes in (dot.batch_axes, dot.inner_axes)
         )
-        return Adapted(base, *select_unless_broadcast(self._factors, axis, selector))
+        outer = tuple(axis for axis in range(ndim) if axis not in (*batch, *inner))
+        return Contraction(batch, inner, outer, transposed=False)
 
-    def is_stacked(self) -> bool:
-        has_own_factors = all(len(factor) == self.source.shape[0] for factor in self._factors)
-        return has_own_factors and (not self._packed or self._packed.is_stacked())
 
-    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> Any:
-        base: Any = (
-            self._packed.source_specs(spec, mesh_shape) if self._packed else PartitionSpec(*spec)
-        )
-        return None if base is None else Adapted(base, *specs_unless_broadcast(self._factors, spec))
+def _multiply(contraction: Contraction, weight: AdaptedWeight, dot: Dot) -> jax.Array:
+    shape, axes = weight.source.shape, from_end(contraction, weight.source.ndim)
+    # The factor that has the contracted axes goes first, so that the two are never multiplied.
+    first, second = sorted(
+        weight.factors, key=lambda factor: -math.prod(factor.shape[a] for a in contraction.inner)
+    )
 
-    def separable(self, spec: Sequence[Any]) -> Self:
-        if not self._packed:
-            return self
-        return self.with_source(Adapted(self._packed.separable(spec).source, *self._factors))
-
-    def plan(self, contracted: Sequence[int], batch: Sequence[int]) -> Contraction | None:
-        if self._packed:
-            return self._packed.plan(contracted, batch)
-        outer = tuple(a for a in range(self.source.ndim) if a not in (*contracted, *batch))
-        return Contraction(tuple(sorted(batch)), tuple(sorted(contracted)), outer, False)
-
-    def product(self, x: jax.Array, contraction: Contraction, dtype: np.dtype) -> jax.Array:
-        shape, batch, inner = self.source.shape, contraction.batch, contraction.inner
-        axes = list(range(len(shape) + 1))  # The last is the rank.
-        leading = [*batch, *range(len(axes), len(axes) + x.ndim - len(batch) - 1)]
-        given = x.reshape(*x.shape[:-1], *(shape[axis] for axis in inner)), [*leading, *inner]
-
-        def times(*operands: Any, **options: Any) -> jax.Array:
-            result = [*leading, *contraction.outer]
-            y = jnp.einsum(*given, *operands, result, preferred_element_type=jnp.float32, **options)
-            return y.reshape(*x.shape[:-1], math.prod(shape[axis] for axis in contraction.outer))
-
-        if self._packed:
-            y = self._packed.product(x, contraction, np.dtype(np.float32))
+    def kernel(x: jax.Array, window: Window | None) -> jax.Array:
+        if packed := weight.packed:
+            y = packed.product(x, window, dot, contraction, np.dtype(np.float32))
         else:
-            y = times(self.source.base.astype(x.dtype), axes[:-1])
-        # The factor that has the contracted axes goes first, so that the two are never multiplied.
-        first, second = sorted(self._factors, key=lambda f: -math.prod(f.shape[i] for i in inner))
-        return (y + times(first, axes, second, axes, optimize=[(0, 1), (0, 1)])).astype(dtype)
+            base = jnp.asarray(weight.source.base, x.dtype)
+            y = _einsum(x, [base], shape, contraction)
+        if window:
+            return y + _convolved(x, window, first, second, contraction)
+        bounds = None if dot.bounds is None else dot.bounds_of(axes[0])
+        return y + _einsum(x, [first, second], shape, contraction, bounds)
+
+    # A window needs the first factor to be a convolution kernel, and the second a plain matrix.
+    is_split = all(first.shape[a] == 1 for a in contraction.outer)
+    is_split &= all(second.shape[a] == 1 for a in contraction.inner)
+    return dot.compute(kernel, *axes, takes_window=is_split and not contraction.transposed)
+
+
+def _einsum(
+    x: jax.Array,
+    factors: Sequence[jax.Array],
+    shape: tuple[int, ...],
+    contraction: Contraction,
+    bounds: jax.Array | None = None,
+) -> jax.Array:
+    """Multiplies `x` by each factor in turn. They have the weight's axes, and perhaps the rank."""
+    axes = list(range(len(shape) + 1))
+    batch = list(contraction.batch) if bounds is None else []
+    rows = list(range(len(axes), len(axes) + x.ndim - len(batch) - 1))
+    operands = [(factor, axes[: factor.ndim]) for factor in factors]
+    if bounds is not None:
+        # Every row meets every group's first factor, which is small, and keeps only its own.
+        row = jnp.arange(len(x))[None]
+        is_inside = (row >= bounds[:, :1]) & (row < bounds[:, 1:])
+        x = jnp.where(lax.expand_dims(is_inside.any(0), range(1, x.ndim)), x, 0)
+        mask = is_inside.reshape(*(shape[axis] for axis in contraction.batch), len(x))
+        operands.insert(1, (mask.astype(x.dtype), [*contraction.batch, rows[0]]))
+    leading = x.shape[:-1]
+    y = jnp.einsum(
+        x.reshape(*leading, *(shape[axis] for axis in contraction.inner)),
+        [*batch, *rows, *contraction.inner],
+        *(item for operand in operands for item in operand),
+        [*batch, *rows, *contraction.outer],
+        preferred_element_type=jnp.float32,
+        # Each step's result goes to the end of the list, and meets the next operand.
+        optimize=[(0, 1), *((0, left) for left in range(len(operands) - 1, 0, -1))],
+    )
+    return y.reshape(*leading, math.prod(shape[axis] for axis in contraction.outer))
+
+
+def _convolved(
+    images: jax.Array, window: Window, first: jax.Array, second: jax.Array, contraction: Contraction
+) -> jax.Array:
+    order = (-1, *contraction.inner, *contraction.outer)
+    down, up = (factor.transpose(order).reshape(factor.shape[-1], -1) for factor in (first, second))
+    return window.convolve(images.astype(jnp.float32), down.astype(jnp.float32)) @ up

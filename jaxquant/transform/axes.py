@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
 
 import jax
 
@@ -42,9 +41,13 @@ class AxisMap:
 
     def source_axes(self, axes: Sequence[int]) -> frozenset[int] | None:
         """The source axes that make up `axes`, or None if they hold only a part of one."""
-        sources = frozenset(factor.axis for factor in self.of(axes))
-        whole = sum(factor.axis in sources for factor in self.all()) == len(self.of(axes))
-        return sources if whole else None
+        return self.whole_axes(self.of(axes))
+
+    def whole_axes(self, factors: Sequence[Factor]) -> frozenset[int] | None:
+        """The same, for some of this map's factors."""
+        sources = frozenset(factor.axis for factor in factors)
+        is_whole = sum(factor.axis in sources for factor in self.all()) == len(factors)
+        return sources if is_whole else None
 
     def transpose(self, order: Sequence[int]) -> AxisMap:
         return AxisMap(tuple(self.factors[axis] for axis in order))
@@ -93,37 +96,6 @@ def rearrange(a: jax.Array, old: Sequence, new: Sequence, shape: Sequence[int]) 
     if list(old) != list(new):
         a = a.reshape([factor.size for factor in old]).transpose([old.index(f) for f in new])
     return a.reshape(shape)
-
-
-class Row(NamedTuple):
-    """An axis of a product's other operand that the product keeps."""
-
-    axis: int
-    size: int
-
-
-def arrange_inputs(
-    x: jax.Array, dimensions: Any, axes: AxisMap, batch: Sequence[int], inner: Sequence[int]
-) -> tuple[jax.Array, list[Row]]:
-    """Brings the other operand of a product to the order in which the weight is stored.
-
-    `batch` and `inner` are source axes. Returns it as `[*batch, *rows, inner]`, and its rows.
-    """
-    (x_contracted, contracted), (x_batch, shared) = dimensions
-    paired = dict(zip((*x_contracted, *x_batch), (*contracted, *shared), strict=True))
-    rows = [Row(axis, size) for axis, size in enumerate(x.shape) if axis not in paired]
-    given = [
-        piece
-        for axis, size in enumerate(x.shape)
-        for piece in (axes.factors[paired[axis]] if axis in paired else [Row(axis, size)])
-    ]
-    runs: list[Sequence[Any]] = [
-        *(in_source_order(axes.all(), [axis]) for axis in batch),
-        *([row] for row in rows),
-        in_source_order(axes.all(), inner),
-    ]
-    shape = [math.prod(piece.size for piece in run) for run in runs]
-    return rearrange(x, given, [piece for run in runs for piece in run], shape), rows
 
 
 def _merge_adjacent(factors: Iterable[Factor]) -> list[Factor]:

@@ -47,7 +47,7 @@ def _apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         return list(result) if eqn.primitive.multiple_results else [result]
 
     def on_floats(args: list[Any]) -> list[Any]:
-        return nested.bind(eqn, [values_of(arg) for arg in args])
+        return nested.bind(eqn, [values_of(arg, rules.describe(eqn)) for arg in args])
 
     # Under the checkpoint, a backward pass keeps the packed weight and decodes it again.
     return on_floats(args) if eqn.effects else jax.checkpoint(on_floats)(args)

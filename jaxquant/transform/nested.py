@@ -4,6 +4,7 @@ Each rule rebuilds its primitive with JAX's public function, around a body that 
 It takes the interpreter, the equation and the operands, and may return None as in `rules`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from jaxquant.compat import scan_counts
+from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform.axes import AxisMap, Factor
 from jaxquant.transform.rules import constrain, take_dynamic_range
-from jaxquant.transform.weight import Weight, values_of
+from jaxquant.transform.weight import Origin, Weight, values_of
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
 
@@ -29,8 +31,8 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def _floats(values: Sequence[Any]) -> list[Any]:
-    return [values_of(value) for value in values]
+def _floats(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
+    return [values_of(value, eqn.primitive.name) for value in values]
 
 
 def _jit(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -69,7 +71,7 @@ def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | Non
     index, *operands = args
 
     def branch(jaxpr: Any, operands: list[Any]) -> list[Any]:
-        return _floats(evaluate(jaxpr, operands))
+        return _floats(eqn, evaluate(jaxpr, operands))
 
     return lax.switch(
         index, [functools.partial(branch, b) for b in eqn.params["branches"]], operands
@@ -82,8 +84,8 @@ def _while(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     end = split + eqn.params["body_nconsts"]
     return lax.while_loop(
         lambda carry: evaluate(eqn.params["cond_jaxpr"], [*args[:split], *carry])[0],
-        lambda carry: _floats(evaluate(eqn.params["body_jaxpr"], [*args[split:end], *carry])),
-        _floats(args[end:]),
+        lambda carry: _floats(eqn, evaluate(eqn.params["body_jaxpr"], [*args[split:end], *carry])),
+        _floats(eqn, args[end:]),
     )
 
 
@@ -93,11 +95,11 @@ def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         xs = [rebuild(x) for (_, rebuild), x in zip(scanned, slices, strict=True)]
-        results = _floats(evaluate(eqn.params["jaxpr"], [*args[:consts], *carry, *xs]))
+        results = _floats(eqn, evaluate(eqn.params["jaxpr"], [*args[:consts], *carry, *xs]))
         return results[:carries], results[carries:]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    initial = _floats(args[consts : consts + carries])
+    initial = _floats(eqn, args[consts : consts + carries])
     carry, ys = lax.scan(step, initial, [xs for xs, _ in scanned], **options)
     return [*carry, *ys]
 
@@ -106,18 +108,20 @@ def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What `scan` should slice, and the function that turns one slice into one step's operand."""
     if not isinstance(value, Weight):
         return value, lambda x: x
-    weight, length = value.indexed(0), value.shape[0]
+    weight, length = value.as_indexed(0), value.shape[0]
     whole_first_axis = (Factor(-weight.source.ndim, 1, weight.source.shape[0]),)
-    if weight.is_stacked() and weight.axes.factors[0] == whole_first_axis:
+    is_stacked = weight.structure().stack_ndim > 0 and weight.fill is None
+    if is_stacked and weight.axes.factors[0] == whole_first_axis:
+        stack, index = weight.origin_over(1)
 
         def rebuild(slices: tuple[Any, jax.Array]) -> Weight:
-            source, index = slices
-            part = weight.with_source(source).with_axes(AxisMap(weight.axes.factors[1:]))
-            return part.taken_from(weight, -weight.source.ndim, lambda a, _: a[index])
+            source, origin = slices[0], Origin(stack, slices[1])
+            axes = AxisMap(weight.axes.factors[1:])
+            return dataclasses.replace(weight, source=source, axes=axes, origin=origin)
 
-        return (weight.source, jnp.arange(length)), rebuild
+        return (weight.source, index), rebuild
     if length > 1 and not weight.is_selectable(0):
-        return _as_scanned(weight.values())
+        return _as_scanned(weight.values("scan"))
 
     def take(index: jax.Array) -> Any:
         taken = take_dynamic_range(weight, 0, index, 1)
@@ -135,20 +139,19 @@ def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         return jax.sharding.reshard(leaf, NamedSharding(mesh, spec))
 
     def as_sharded(value: Any, spec: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
-        if isinstance(value, Weight):
-            weight = value.separable(spec)
-            if sharded := weight.shard(spec, mesh.shape):
-                specs, axes = sharded
-                # Only the float weight's type is known to match, and not that of an adapter.
-                source = jax.tree.map(typed, weight.source, specs)
-                return source, specs, lambda part: weight.with_source(part).with_axes(axes)
-        return values_of(value), spec, lambda part: part
+        sharded = isinstance(value, Weight) and value.shard(spec, mesh.shape, alone=True)
+        if sharded:
+            source, specs, axes = sharded
+            # Only the float weight's type is known to match, and not that of an adapter.
+            source = jax.tree.map(typed, source, specs)
+            return source, specs, lambda part: value.with_source(part).with_axes(axes)
+        return values_of(value, "shard_map"), spec, lambda part: part
 
     operands, specs, rebuilds = zip(*map(as_sharded, args, eqn.params["in_specs"]), strict=True)
 
     def body(*parts: Any) -> tuple[Any, ...]:
         local = [rebuild(part) for rebuild, part in zip(rebuilds, parts, strict=True)]
-        return tuple(_floats(evaluate(eqn.params["jaxpr"], local)))
+        return tuple(_floats(eqn, evaluate(eqn.params["jaxpr"], local)))
 
     results = jax.shard_map(
         body,
@@ -178,11 +181,11 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
             return jax.tree.leaves(pull_back(cotangents)) if cotangents else results
 
         jaxpr = jax.make_jaxpr(vjp)(avals, cotangents)
-        return _floats(evaluate(jaxpr, [*args, *jax.tree.leaves(cotangents)]))
+        return _floats(eqn, evaluate(jaxpr, [*args, *jax.tree.leaves(cotangents)]))
 
     @jax.custom_vjp
     def call(args: list[Any]) -> list[Any]:
-        return _floats(evaluate(eqn.params["call_jaxpr"], args))
+        return _floats(eqn, evaluate(eqn.params["call_jaxpr"], args))
 
     def forward(args: list[Any]) -> Any:
         perturbed = [any(leaf.perturbed for leaf in jax.tree.leaves(arg)) for arg in args]
@@ -199,14 +202,21 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
         gradients: list[Any] = [None] * len(args)
         if nonzero:
             for i, g in zip(inputs, differentiate(args, list(inputs), nonzero), strict=True):
-                gradients[i] = jax.vjp(values_of, args[i])[1](g)[0]
+                gradients[i] = jax.vjp(lambda a: values_of(a, "a custom rule"), args[i])[1](g)[0]
         return (gradients,)
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(args)
 
 
+def _float_product(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> Any:
+    """A model may itself call `dense` or `brgemm`, on what it takes for a float weight."""
+    jaxpr = as_xla_operations(eqn)
+    return None if jaxpr is None else evaluate(jaxpr, args)[0]
+
+
 RULES: dict[str, Callable[[Evaluate, JaxprEqn, list[Any]], Any]] = {
+    product_p.name: _float_product,
     "jit": _jit,
     "remat2": _remat,
     "cond": _cond,

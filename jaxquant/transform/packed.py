@@ -2,25 +2,23 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.qarray import QArray, kept_axes, stack_ndim
-from jaxquant.formats.rearrange import Selector, select, with_plain_scales
+from jaxquant.formats.qarray import QArray, stack_ndim
+from jaxquant.formats.rearrange import Selector, is_stack_of, select, with_plain_scales
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
-from jaxquant.kernels.interface import Epilogue
-from jaxquant.ops.contraction import Contraction, plan
-from jaxquant.ops.in_stack import Origin, can_use_origin, product_of_slice
-from jaxquant.ops.options import Options
-from jaxquant.ops.product import quantized_product
-from jaxquant.transform.axes import arrange_inputs, in_source_order, rearrange
-from jaxquant.transform.weight import Multiplier, Weight, static
+from jaxquant.kernels.interface import Epilogue, Operands
+from jaxquant.kernels.window import Window
+from jaxquant.ops.product import product
+from jaxquant.ops.spec import Contraction, Options, plan
+from jaxquant.transform.dot import Dot
+from jaxquant.transform.weight import Multiplier, Structure, Weight, extend_index, static
 
 
 @jax.tree_util.register_dataclass
@@ -28,91 +26,94 @@ from jaxquant.transform.weight import Multiplier, Weight, static
 class PackedWeight(Weight):
     source: QArray
     options: Options = static()
-    origin: Origin | None = None
 
-    @property
-    def quantized_source(self) -> QArray | None:
-        return self.source
+    def structure(self) -> Structure:
+        return Structure(stack_ndim(self.source), self.source.layout.grouped)
 
-    def with_source(self, source: Any) -> Self:
-        return dataclasses.replace(self, source=source, origin=None)
-
-    def taken_from(self, whole: Self, source_axis: int, selector: Selector) -> Self:
-        stack, axis = whole.quantized_source, source_axis + whole.source.ndim
-        if stack is None or not can_use_origin(stack, self.options):
-            return self
-        sizes = stack.shape[: stack_ndim(stack)]
-        if axis >= len(sizes) or math.prod(sizes[:axis]) > 1:
-            return self
-        starts = selector(math.prod(sizes[axis + 1 :]) * jnp.arange(sizes[axis]), 0)
-        if starts.size > 1:  # Those may not be neighbours.
-            return self
-        stack, first = whole.origin or (stack, 0)
-        return dataclasses.replace(self, origin=Origin(stack, first + starts.reshape(())))
-
-    def source_values(self) -> jax.Array:
+    def source_values(self, use: str) -> jax.Array:
         return dequantize(self.source)
 
-    def can_select(self, source_axis: int) -> bool:
-        return source_axis + self.source.ndim in kept_axes(self.source)
-
-    def select_source(self, source_axis: int, selector: Selector) -> Any:
+    def select_source(self, source_axis: int, selector: Selector) -> QArray:
         return select(self.source, source_axis + self.source.ndim, selector)
 
-    def is_stacked(self) -> bool:
-        return stack_ndim(self.source) > 0
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[QArray, QArray] | None:
+        q = self.source
+        if alone and any(map(mesh_axes, spec[stack_ndim(q) :])):
+            q = with_plain_scales(q)  # A second-level block runs across the shards of a matrix.
+        specs = leaf_specs(q, spec, mesh_shape)
+        return None if specs is None else (q, specs)
 
-    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> QArray | None:
-        return leaf_specs(self.source, spec, mesh_shape)
+    def multiplier(self, dot: Dot) -> Multiplier | None:
+        contraction = self.contraction(dot)
+        return None if contraction is None else functools.partial(_multiply, contraction)
 
-    def separable(self, spec: Sequence[Any]) -> Self:
-        cut = self.axes.of(axis for axis, entry in enumerate(spec) if mesh_axes(entry))
-        within_matrix = any(f.axis + self.source.ndim >= stack_ndim(self.source) for f in cut)
-        return self.with_source(with_plain_scales(self.source)) if within_matrix else self
-
-    def multiplier(self, contracted: Sequence[int], batch: Sequence[int]) -> Multiplier | None:
-        inner, shared = self.axes.source_axes(contracted), self.axes.source_axes(batch)
-        if inner is None or shared is None:
+    def contraction(self, dot: Dot) -> Contraction | None:
+        if dot.inner_axes is None or dot.batch_axes is None:
             return None
         ndim = self.source.ndim
-        contraction = self.plan([a + ndim for a in inner], [a + ndim for a in shared])
-        return None if contraction is None else functools.partial(_dot_general, contraction)
+        inner, batch = ([a + ndim for a in axes] for axes in (dot.inner_axes, dot.batch_axes))
+        return plan(self.source, inner, batch)
 
-    def plan(self, contracted: Sequence[int], batch: Sequence[int]) -> Contraction | None:
-        return plan(self.source, contracted, batch)
-
-    def product(self, x: jax.Array, contraction: Contraction, dtype: np.dtype) -> jax.Array:
+    def product(
+        self,
+        x: jax.Array,
+        window: Window | None,
+        dot: Dot,
+        contraction: Contraction,
+        dtype: np.dtype,
+    ) -> jax.Array:
         """From `x[*batch, *rows, inner]` to `[*batch, *rows, outer]`."""
-        how = contraction, self.options, Epilogue(dtype)
+        q, batch, index = self._in_place(contraction.batch)
+        bounds = None
+        if dot.bounds is not None:
+            bounds = dot.bounds_of([axis - self.source.ndim for axis in contraction.batch])
+            if not batch:  # There is a single group, but an index needs an axis to point into.
+                q, batch = jax.tree.map(lambda leaf: leaf[None], q), (0,)
+            index = jnp.zeros(0, jnp.int32) if index is None else index
+            index = extend_index(index, [q.shape[axis] for axis in batch[index.shape[-1] :]])
+            index = index.reshape(-1, len(batch))
+        spec = dataclasses.replace(
+            contraction.spec(self.options, Epilogue(dtype)),
+            batch=batch,
+            window=window,
+            ragged=bounds is not None,
+            label=self.label,
+        )
+        return product(Operands(x, q, None, index, bounds), spec)
+
+    def _in_place(self, batch: tuple[int, ...]) -> tuple[QArray, tuple[int, ...], jax.Array | None]:
+        """The stack that the source was taken from, its batch axes and the index, if they serve.
+
+        Nothing then reads the source, so XLA drops the copy that would have made it.
+        """
         if self.origin is None:
-            return quantized_product(x, self.source, *how)
-        return product_of_slice(x, self.source, self.origin, *how)
+            return self.source, batch, None
+        stack, index = self.origin
+        leading, indexed = index.ndim - 1, index.shape[-1]
+        lookups = [axis for axis in range(leading) if self.source.shape[axis] != 1]
+        others = [axis - leading + indexed for axis in batch if axis >= leading]
+        stack_batch = (*range(indexed), *others)
+        # If the stack's axes had to be reordered, its scales would be decoded whole on each call.
+        is_cheap = is_stack_of(stack, stack_batch) or self.source.size >= stack.size
+        if not is_cheap or not set(lookups) <= set(batch):
+            return self.source, batch, None
+        return stack, stack_batch, index.reshape(*(index.shape[a] for a in lookups), indexed)
 
 
-def _dot_general(
-    contraction: Contraction,
-    weight: PackedWeight,
-    x: jax.Array,
-    dimensions: Any,
-    weight_first: bool,
-    dtype: np.dtype,
-) -> jax.Array:
-    (_, contracted), (_, batch) = dimensions
-    axes = weight.axes
-    stored_batch, inner, outer = (
-        [axis - weight.source.ndim for axis in part]
-        for part in (contraction.batch, contraction.inner, contraction.outer)
+def from_end(contraction: Contraction, ndim: int) -> tuple[list[int], list[int], list[int]]:
+    """Its batch, inner and outer axes, as a `Dot` counts them."""
+    batch, inner, outer = (
+        [axis - ndim for axis in axes]
+        for axes in (contraction.batch, contraction.inner, contraction.outer)
     )
-    # Only the activations are rearranged, into the order in which the weight is stored.
-    x, rows = arrange_inputs(x, dimensions, axes, stored_batch, inner)
-    y = weight.product(x, contraction, dtype)
+    return batch, inner, outer
 
-    free = [axis for axis in range(len(weight.shape)) if axis not in (*contracted, *batch)]
-    sides: list[tuple[Any, list[int]]] = [
-        (rows, [row.size for row in rows]),
-        (axes.of(free), [weight.shape[axis] for axis in free]),
-    ]
-    (first, first_shape), (second, second_shape) = sides[::-1] if weight_first else sides
-    shape = [*(weight.shape[axis] for axis in batch), *first_shape, *second_shape]
-    leading, trailing = (in_source_order(axes.all(), part) for part in (stored_batch, outer))
-    return rearrange(y, [*leading, *rows, *trailing], [*axes.of(batch), *first, *second], shape)
+
+def _multiply(contraction: Contraction, weight: PackedWeight, dot: Dot) -> jax.Array:
+    kernel = functools.partial(
+        weight.product, dot=dot, contraction=contraction, dtype=dot.sums_dtype
+    )
+    axes = from_end(contraction, weight.source.ndim)
+    return dot.compute(kernel, *axes, takes_window=not contraction.transposed)

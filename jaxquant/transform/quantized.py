@@ -8,7 +8,8 @@ from typing import Any
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.ops.options import Compute, Options, check_options, checked_options
+from jaxquant.kernels.interface import Compute
+from jaxquant.ops.spec import Options, check_options, checked_options
 from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
@@ -55,13 +56,14 @@ def quantized(
                 "would lose that change. Return the new value instead; for Flax NNX, pass the "
                 "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
             )
-        results = evaluate(traced.jaxpr, [_as_operand(a, options) for a in traced.arrays])
-        return traced.rebuild_result(map(values_of, results))
+        results = evaluate(traced.jaxpr, [as_operand(a, options) for a in traced.arrays])
+        return traced.rebuild_result(values_of(result, "being returned") for result in results)
 
     return run
 
 
-def _as_operand(array: Any, options: Options) -> Any:
+def as_operand(array: Any, options: Options, label: str | None = None) -> Any:
+    """What the interpreter follows in place of one of the function's arrays."""
     is_adapted = isinstance(array, Adapted)
     base = array.base if is_adapted else array
     if not stands_for_array(array) or not array.size:
@@ -69,4 +71,4 @@ def _as_operand(array: Any, options: Options) -> Any:
     if is_qarray(base) and element_of(base.format).float8 is not None:
         options = dataclasses.replace(options, compute=None)
     kind = AdaptedWeight if is_adapted else PackedWeight
-    return kind(array, AxisMap.identity(array.shape), (), options)
+    return kind(array, AxisMap.identity(array.shape), options, label=label)

@@ -5,7 +5,6 @@ result, or None to have the weights dequantized, which is always right.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -15,12 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.kernels.varying import vary
+from jaxquant.transform.convolution import Convolution
+from jaxquant.transform.dot import Dot, is_computable, of_convolution, of_dot_general
+from jaxquant.transform.joined import JoinedWeight
+from jaxquant.transform.lookup import look_up
 from jaxquant.transform.weight import Weight, values_of
+
+# The use of a weight that decodes only the rows that it takes.
+LOOKUP = "lookup"
 
 
 def _result(eqn: JaxprEqn) -> Any:
@@ -33,45 +39,62 @@ def _typed_as_result(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> A
     return with_result_sharding(fn, _result(eqn).sharding, *operands)
 
 
+def _multiply(eqn: JaxprEqn, weight: Weight, dot: Dot, is_allowed: bool = True) -> jax.Array | None:
+    # The weight is asked first, since discovery and calibration must hear of every product.
+    multiplier = weight.multiplier(dot)
+    avals: list[Any] = [var.aval for var in (*eqn.invars[:2], *eqn.outvars)]
+    is_allowed &= all(aval.dtype in FLOAT_DTYPES for aval in avals) and is_computable(dot)
+    return _typed_as_result(eqn, multiplier, weight, dot) if multiplier and is_allowed else None
+
+
 def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
     contracted, batch = eqn.params["dimension_numbers"]
-    operands = lhs, rhs
-    sides = [side for side in (1, 0) if isinstance(operands[side], Weight)]
-
-    def dimensions_of(side: int) -> Any:
-        return (contracted[1 - side], contracted[side]), (batch[1 - side], batch[side])
-
-    for side in sides:
-        inputs = functools.partial(values_of, operands[1 - side])
-        operands[side].note_product(dimensions_of(side), inputs)
-    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if any(aval.dtype not in FLOAT_DTYPES for aval in avals):
-        return None
-    for side in sides:
-        weight, other, dimensions = operands[side], 1 - side, dimensions_of(side)
-        if multiplier := weight.multiplier(contracted[side], batch[side]):
-            multiply = functools.partial(
-                multiplier, dimensions=dimensions, weight_first=side == 0, dtype=avals[-1].dtype
-            )
-            return _typed_as_result(eqn, multiply, weight, values_of(operands[other]))
+    for side, weight, other in ((1, rhs, lhs), (0, lhs, rhs)):
+        if not isinstance(weight, Weight):
+            continue
+        dimensions = (contracted[1 - side], contracted[side]), (batch[1 - side], batch[side])
+        dot = of_dot_general(weight, other, dimensions, _result(eqn).dtype, weight_first=side == 0)
+        if (y := _multiply(eqn, weight, dot)) is not None:
+            return y
     return None
 
 
-def _convolution(eqn: JaxprEqn, image: Any, kernel: Any) -> None:
+def _ragged_dot(eqn: JaxprEqn, x: Any, weight: Any, sizes: jax.Array, *_: Any) -> jax.Array | None:
+    """Handles `lax.ragged_dot`, in which each group of rows has a matrix of its own."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (x_contracted, _), (x_batch, _) = dimensions = numbers.dot_dimension_numbers
+    rows = [axis for axis in range(len(x.shape)) if axis not in x_contracted]
+    is_usual = list(numbers.lhs_ragged_dimensions) == rows[:1] and not x_batch and sizes.ndim == 1
+    if not isinstance(weight, Weight) or not is_usual or eqn.params["group_offset"] is not None:
+        return None
+    ends = jnp.cumsum(sizes.astype(jnp.int32))
+    bounds = jnp.stack([ends - sizes.astype(jnp.int32), ends], axis=-1)
+    (axis,), dtype = numbers.rhs_group_dimensions, _result(eqn).dtype
+    dot = of_dot_general(weight, x, dimensions, dtype, group_axis=axis, bounds=bounds)
+    return _multiply(eqn, weight, dot)
+
+
+def _convolution(eqn: JaxprEqn, image: Any, kernel: Any) -> jax.Array | None:
     if not isinstance(kernel, Weight):
-        return
-    numbers = eqn.params["dimension_numbers"]
-    contracted = numbers.rhs_spec[1:]
-    sizes = [kernel.shape[axis] for axis in contracted]
+        return None
+    numbers, convolution = eqn.params["dimension_numbers"], Convolution.of(eqn, kernel.shape)
+    dot = of_convolution(kernel, image, convolution, numbers, _result(eqn))
+    is_grouped = eqn.params["feature_group_count"] > 1 or eqn.params["batch_group_count"] > 1
+    return _multiply(eqn, kernel, dot, is_allowed=not is_grouped and 0 not in dot.shape)
 
-    def patches() -> jax.Array:
-        """`[positions, features, *window]`, with each group of features as further positions."""
-        names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
-        options = {name: eqn.params[name] for name in names}
-        found = lax.conv_general_dilated_patches(values_of(image), sizes[1:], **options)
-        return jnp.moveaxis(found, numbers.out_spec[1], -1).reshape(-1, *sizes)
 
-    kernel.note_product(((range(1, len(sizes) + 1), contracted), ((), ())), patches)
+def _concatenate(eqn: JaxprEqn, *parts: Any) -> Weight | None:
+    if 0 in _result(eqn).shape:
+        return None
+    axis = eqn.params["dimension"]
+    return JoinedWeight.of([part for part in parts if part.shape[axis]], axis)
+
+
+def _stack(eqn: JaxprEqn, *parts: Any) -> Weight | None:
+    axis, shape = eqn.params["axis"], parts[0].shape
+    return JoinedWeight.of(
+        [part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis
+    )
 
 
 def _transpose(eqn: JaxprEqn, weight: Weight) -> Weight:
@@ -135,46 +158,22 @@ def _dynamic_slice(eqn: JaxprEqn, weight: Any, *starts: jax.Array) -> Weight | N
 
 
 def _gather(eqn: JaxprEqn, weight: Weight, indices: jax.Array) -> Weight | jax.Array | None:
-    """Handles lookups: gathers that take single positions of one axis, and all of the others."""
-    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    cut = [axis for axis, size in enumerate(sizes) if size != weight.shape[axis]]
-    if len(cut) != 1 or numbers.operand_batching_dims or not indices.size:
-        return None
-    (axis,) = cut
-    if sizes[axis] != 1 or axis not in numbers.start_index_map or not weight.is_selectable(axis):
-        return None
-    result = _result(eqn)
-    index_dims = [dim for dim in range(result.ndim) if dim not in numbers.offset_dims]
-    fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-
-    def look_up(weight: Weight, indices: jax.Array) -> Weight:
-        ids = indices[..., numbers.start_index_map.index(axis)].reshape(-1)
-        taken = weight.indexed(axis).select(
-            axis, lambda a, at: jnp.take(a, ids, axis=at, mode="clip"), ids.size
-        )
-        dims = (*index_dims, *numbers.offset_dims)
-        assert taken is not None
-        taken = taken.transpose([axis, *(a for a in range(len(sizes)) if a != axis)])
-        taken = taken.reshape([result.shape[dim] for dim in dims])
-        assert taken is not None
-        return taken.transpose([dims.index(dim) for dim in range(result.ndim)])
-
-    def look_up_values(weight: Weight, indices: jax.Array) -> jax.Array:
-        values = look_up(weight, indices).values()
-        if not fills:
-            return values
-        limits = [weight.shape[a] - sizes[a] for a in numbers.start_index_map]
-        starts = jnp.unstack(indices.astype(jnp.result_type(int)), axis=-1)
-        inside = (((s >= 0) & (s <= limit)) for s, limit in zip(starts, limits, strict=True))
-        valid = lax.broadcast_in_dim(
-            functools.reduce(jnp.logical_and, inside), result.shape, index_dims
-        )
-        return jnp.where(valid, values, jnp.asarray(eqn.params["fill_value"], result.dtype))
+    def take(weight: Weight, indices: jax.Array) -> Weight | None:
+        return look_up(weight, indices, eqn.params, _result(eqn).shape)
 
     # Matrices taken from a stack, such as experts, may go on to a product. Rows are activations.
-    if sum(size > 1 for size in sizes) > 1 and not fills and explicit_mesh(weight) is None:
-        return look_up(weight, indices)
-    return _typed_as_result(eqn, look_up_values, weight, indices)
+    takes_matrices = sum(size > 1 for size in eqn.params["slice_sizes"]) > 1
+    use = "gather" if takes_matrices else LOOKUP
+    if explicit_mesh(weight) is None:
+        taken = take(weight, indices)
+        return taken if taken is None or takes_matrices else taken.values(use)
+
+    # Over explicit mesh axes, only the sharding of the float result is known.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weight, indices))
+        if jax.eval_shape(take, *types) is None:
+            return None
+    return _typed_as_result(eqn, lambda *args: values_of(take(*args), use), weight, indices)
 
 
 def constrain(weight: Weight, sharding: Any, place: Callable[..., Any]) -> Weight | None:
@@ -184,8 +183,9 @@ def constrain(weight: Weight, sharding: Any, place: Callable[..., Any]) -> Weigh
     sharded = weight.shard(tuple(sharding.spec), sharding.mesh.shape)
     if sharded is None:
         return None
-    shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), sharded[0])
-    return weight.with_source(place(weight.source, shardings))
+    source, specs, _ = sharded
+    shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+    return weight.with_source(place(source, shardings))
 
 
 def _sharding_constraint(eqn: JaxprEqn, weight: Weight) -> Weight:
@@ -202,9 +202,26 @@ def _device_put(eqn: JaxprEqn, *operands: Any) -> list[Any] | None:
     return list(operands) if all(device is None for device in eqn.params["devices"]) else None
 
 
+def _pvary(eqn: JaxprEqn, weight: Weight) -> Weight:
+    # A cast of the origin's stack would be a new array, which `scan` might save at every step.
+    axes, origin = eqn.params["axes"], weight.origin
+    origin = origin and origin._replace(index=vary(origin.index, axes))
+    return dataclasses.replace(weight, source=vary(weight.source, axes), origin=origin)
+
+
+def describe(eqn: JaxprEqn) -> str:
+    """Names an operation that no rule could keep a weight packed through."""
+    if max(eqn.params.get(f"{kind}_group_count", 1) for kind in ("feature", "batch")) > 1:
+        return "a grouped convolution"
+    return eqn.primitive.name
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "conv_general_dilated": _convolution,
+    "ragged_dot_general": _ragged_dot,
+    "concatenate": _concatenate,
+    "stack": _stack,
     "transpose": _transpose,
     "reshape": _reshape,
     "squeeze": _add_or_drop_unit_axes,
@@ -218,7 +235,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "sharding_constraint": _sharding_constraint,
     "reshard": _reshard,
     "device_put": _device_put,
-    "pvary": lambda eqn, weight: vary(weight, eqn.params["axes"]),
+    "pvary": _pvary,
     "stop_gradient": lambda eqn, weight: lax.stop_gradient(weight),
     "optimization_barrier": lambda eqn, *operands: list(lax.optimization_barrier(operands)),
     "copy": lambda eqn, weight: weight,

@@ -41,9 +41,8 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
 @dataclasses.dataclass(frozen=True)
 class Traced:
     jaxpr: Any
-    arrays: list[
-        Any
-    ]  # The jaxpr's operands, with a QArray or `Adapted` where it takes a float array.
+    # The jaxpr's operands, with a QArray or `Adapted` where it takes a float array.
+    arrays: list[Any]
     rebuild_result: Callable[[Any], Any]
     lost_updates: list[str]  # Paths of arguments that the function changed and did not return.
 

@@ -4,93 +4,122 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import shard_count
+from jaxquant.formats.trees import PyTree, Shape
 from jaxquant.transform.axes import AxisMap, in_source_order, rearrange
 
-# (weight, x, dimensions, weight_first): a float32 `dot_general`, with the axes of `x` named first.
-Multiplier = Callable[..., jax.Array]
+if TYPE_CHECKING:
+    from jaxquant.transform.dot import Dot
+
+# Takes the weight that it came from and the `Dot`, and returns the product.
+Multiplier = Callable[[Any, "Dot"], jax.Array]
+
+# Starts the name that marks, for `explain`, the floats of a weight that was dequantized.
+DEQUANTIZED = "jaxquant.dequantized"
 
 
 def static(**kwargs: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **kwargs)
 
 
+class Structure(NamedTuple):
+    stack_ndim: int  # Slicing every leaf along one of so many leading axes slices the source.
+    whole: tuple[int, ...]  # The source's axes that cannot be selected from.
+
+
+class Origin(NamedTuple):
+    """Says that a source is `stack[index]`, so that a kernel can read it without a copy.
+
+    `index[*leading, k]` has the leading axes of the source, and points into `k` axes of `stack`.
+    """
+
+    stack: Any
+    index: jax.Array  # type: ignore[assignment]  # It hides `tuple.index`.
+
+
+class Fill(NamedTuple):
+    """The value that a lookup gives where its index was out of range."""
+
+    missing: jax.Array  # Broadcasts against the source.
+    value: jax.Array
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight(abc.ABC):
     """A source array, and the transposes, reshapes and casts that are pending on it.
 
-    Subclasses are pytrees that say what the source is. Their methods count its axes from the end.
-    A method that returns None cannot do what was asked, and the caller then uses `values`.
+    Subclasses are pytrees that say what the source is, in five methods, which count its axes from
+    the end. One that returns None cannot do what was asked, and the caller then uses `values`.
     """
 
     source: Any
     axes: AxisMap = static()
-    casts: tuple[np.dtype, ...] = static()
+    _: dataclasses.KW_ONLY
+    casts: tuple[np.dtype, ...] = static(default=())
+    origin: Origin | None = None
+    fill: Fill | None = None
+    # The source's axes that were used as a stack's, and those of them that an array of ids indexed.
+    indexed: frozenset[int] = static(default=frozenset())
+    looked_up: frozenset[int] = static(default=frozenset())
+    label: str | None = static(default=None)  # Its path, if `explain` is following it.
 
     @abc.abstractmethod
-    def source_values(self) -> jax.Array:
-        """The source, as a float array."""
+    def structure(self) -> Structure:
+        """Which axes of the source can be cut."""
 
     @abc.abstractmethod
-    def can_select(self, source_axis: int) -> bool:
-        """Whether `select_source` works along this axis."""
+    def source_values(self, use: str) -> jax.Array:
+        """The source as a float array, for the operation named `use`."""
 
     @abc.abstractmethod
     def select_source(self, source_axis: int, selector: Selector) -> Any:
         """A new source, holding what `selector` takes along this axis."""
 
     @abc.abstractmethod
-    def is_stacked(self) -> bool:
-        """Whether slicing the first axis of every leaf slices the source."""
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[Any, PyTree] | None:
+        """An equal source and its leaves' specs, given one entry for each of the source's axes.
+
+        If `alone`, each shard must need nothing from the others.
+        """
 
     @abc.abstractmethod
-    def source_specs(self, spec: Sequence[Any], mesh_shape: Mapping[str, int]) -> Any:
-        """A `PartitionSpec` for each leaf, given one entry for each axis of the source."""
-
-    def multiplier(self, contracted: Sequence[int], batch: Sequence[int]) -> Multiplier | None:
-        """What computes a product over these axes without `values`."""
-        return None
-
-    def note_product(self, dimensions: Any, inputs: Callable[[], jax.Array]) -> None:
-        """Is told of each product or convolution, as a `dot_general` of `inputs()` and this."""
-        return None
-
-    def indexed(self, axis: int) -> Self:
-        """Is told that `axis` is about to be indexed, as a stack is."""
-        return self
-
-    def taken_from(self, whole: Self, source_axis: int, selector: Selector) -> Self:
-        """Is told that its source is what `selector` takes along this axis of `whole`'s."""
-        return self
-
-    def separable(self, spec: Sequence[Any]) -> Self:
-        """An equal weight whose shards under `spec` need nothing from each other."""
-        return self
+    def multiplier(self, dot: Dot) -> Multiplier | None:
+        """What computes this product without `values`. It is called for every product."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.axes.shape
 
-    def values(self) -> jax.Array:
-        """The float array that this stands for."""
+    def values(self, use: str) -> jax.Array:
+        """The float array that this stands for, for the operation named `use`."""
+        values = self.source_values(use)
+        if self.fill is not None:
+            values = jnp.where(self.fill.missing, self.fill.value.astype(values.dtype), values)
         factors = self.axes.all()
         stored = in_source_order(factors, range(-self.source.ndim, 0))
-        values = rearrange(self.source_values(), stored, factors, self.shape)
+        values = rearrange(values, stored, factors, self.shape)
         for dtype in self.casts:
             values = values.astype(dtype)
-        return values
+        if self.label is None:
+            return values
+        return checkpoint_name(values, DEQUANTIZED + json.dumps([self.label, use]))
 
     def with_source(self, source: Any) -> Self:
-        return dataclasses.replace(self, source=source)
+        return dataclasses.replace(self, source=source, origin=None)
 
     def with_axes(self, axes: AxisMap) -> Self:
         return dataclasses.replace(self, axes=axes)
@@ -102,9 +131,17 @@ class Weight(abc.ABC):
         axes = self.axes.reshape(shape)
         return None if axes is None else self.with_axes(axes)
 
+    def as_indexed(self, axis: int, is_lookup: bool = False) -> Self:
+        """Notes that `axis` is about to be indexed, as a stack is."""
+        indexed = self.indexed | {factor.axis for factor in self.axes.factors[axis]}
+        whole = self.axes.source_axes([axis]) if is_lookup else None
+        return dataclasses.replace(
+            self, indexed=indexed, looked_up=self.looked_up.union(whole or ())
+        )
+
     def is_selectable(self, axis: int) -> bool:
         factors = self.axes.factors[axis]
-        return len(factors) == 1 and self.can_select(factors[0].axis)
+        return len(factors) == 1 and factors[0].axis not in self.structure().whole
 
     def select(self, axis: int, selector: Selector, size: int) -> Self | None:
         """Keeps the `size` positions of `axis` that `selector` takes."""
@@ -118,15 +155,42 @@ class Weight(abc.ABC):
             a = a.reshape(*a.shape[:at], -1, factor.size, factor.stride, *a.shape[at + 1 :])
             return lax.collapse(selector(a, at + 1), at, at + 3)
 
-        weight = self.indexed(axis) if size == 1 else self
-        source = weight.select_source(factor.axis, on_source_axis)
-        part = weight.with_source(source).with_axes(self.axes.resize(factor, size))
-        return part.taken_from(weight, factor.axis, on_source_axis) if size == 1 else part
+        weight = self.as_indexed(axis) if size == 1 else self
+        at = factor.axis + self.source.ndim
+        return dataclasses.replace(
+            weight,
+            source=weight.select_source(factor.axis, on_source_axis),
+            axes=self.axes.resize(factor, size),
+            origin=self._select_origin(at, on_source_axis),
+            fill=self._select_fill(at, on_source_axis),
+        )
+
+    def _select_origin(self, at: int, selector: Selector) -> Origin | None:
+        if at < self.structure().stack_ndim:
+            stack, index = self.origin_over(at + 1)
+            return Origin(stack, selector(index, at))
+        if self.origin is None or self.origin.stack.size > self.source.size:
+            return None
+        # These channels must be copied, and the stack has fewer of them than the lookups do.
+        stack = self.with_source(self.origin.stack).select_source(at - self.source.ndim, selector)
+        return self.origin._replace(stack=stack)
+
+    def _select_fill(self, at: int, selector: Selector) -> Fill | None:
+        if self.fill is None:
+            return None
+        return self.fill._replace(missing=select_unless_broadcast(self.fill.missing, at, selector))
+
+    def origin_over(self, leading: int) -> Origin:
+        """Its origin, with an index that covers at least so many of the source's stack axes."""
+        stack, index = self.origin or (self.source, jnp.zeros(0, jnp.int32))
+        return Origin(stack, extend_index(index, self.source.shape[index.ndim - 1 : leading]))
 
     def shard(
-        self, spec: Sequence[Any], mesh_shape: Mapping[str, int]
-    ) -> tuple[Any, AxisMap] | None:
-        """The specs of the source's leaves that shard this value by `spec`, and a shard's axes."""
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool = False
+    ) -> tuple[Any, PyTree, AxisMap] | None:
+        """What `shard_source` gives for sharding this value by `spec`, and a shard's axes."""
+        if self.fill is not None:
+            return None
         entries: list[Any] = [None] * self.source.ndim
         local = self.axes
         for axis, entry in enumerate(spec):
@@ -140,20 +204,30 @@ class Weight(abc.ABC):
                 local = local.resize(major, major.size // count)
             elif count > 1:
                 return None
-        specs = self.source_specs(entries, mesh_shape)
-        return None if specs is None else (specs, local)
+        sharded = self.shard_source(entries, mesh_shape, alone)
+        return None if sharded is None else (*sharded, local)
 
 
-def values_of(value: Any) -> Any:
-    return value.values() if isinstance(value, Weight) else value
+def values_of(value: Any, use: str) -> Any:
+    return value.values(use) if isinstance(value, Weight) else value
 
 
-def select_unless_broadcast(arrays: Any, axis: int, selector: Selector) -> Any:
+def extend_index(index: jax.Array, sizes: Sequence[int]) -> jax.Array:
+    """From `[*leading, k]` to `[*leading, *sizes, k + len(sizes)]`, which takes all of new axes."""
+    for size in sizes:
+        shape = (*index.shape[:-1], size)
+        repeated = jnp.broadcast_to(index[..., None, :], (*shape, index.shape[-1]))
+        every = lax.broadcasted_iota(np.int32, (*shape, 1), len(shape) - 1)
+        index = jnp.concatenate([repeated, every], axis=-1)
+    return index
+
+
+def select_unless_broadcast(arrays: PyTree, axis: int, selector: Selector) -> PyTree:
     """Selects from each array, but those whose `axis` is 1 because they are the same along it."""
     return jax.tree.map(lambda a: selector(a, axis) if a.shape[axis] > 1 else a, arrays)
 
 
-def specs_unless_broadcast(arrays: Any, spec: Sequence[Any]) -> Any:
+def specs_unless_broadcast(arrays: PyTree, spec: Sequence[Any]) -> PyTree:
     def fit(a: jax.Array) -> PartitionSpec:
         return PartitionSpec(*(e if n > 1 else None for e, n in zip(spec, a.shape, strict=False)))
 

@@ -70,6 +70,14 @@ def weight(fmt="int4", shape=(512, 256)):
 
 
 @pytest.fixture
+def no_cached_traces():
+    """For a test that patches what JAX's caches do not know that a trace depends on."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def default_device(monkeypatch):
     return lambda fake: monkeypatch.setattr(device, "get_default_device", lambda: fake)
 
@@ -127,12 +135,12 @@ def test_cpu_arrays_in_a_gpu_process(default_device, normal):
 
 
 @pytest.mark.parametrize("fake", [gpu("9.0"), tpu("TPU v6 lite")])
+@pytest.mark.usefixtures("no_cached_traces")
 def test_an_old_jax_takes_the_jnp_path(fake, default_device, monkeypatch):
     default_device(fake)
     monkeypatch.setattr(compat, "HAS_MOSAIC", False)
-    x = X.update(shape=(3, 512))  # A shape that nothing has cached.
-    assert "needs JAX 0.11.2" in jq.explain(x, weight())
-    assert "dot_general" in lowered(x, weight(), "cuda" if fake.platform == "gpu" else "tpu")
+    assert "needs JAX 0.11.2" in jq.explain(X, weight())
+    assert "dot_general" in lowered(X, weight(), "cuda" if fake.platform == "gpu" else "tpu")
 
 
 @needs_mosaic
@@ -184,9 +192,10 @@ def test_a_group_that_native_cannot_take(normal):
         jq.matmul(x, q, backend="native")
 
 
-def test_jnp_serves_when_native_cannot_load(normal, monkeypatch):
+@pytest.mark.usefixtures("no_cached_traces")
+def test_jnp_serves_when_native_cannot_load(operands, monkeypatch):
     monkeypatch.setattr(library, "load_failure", lambda: "this CPU lacks AVX2")
-    x, q = normal(2, 41), jq.quantize(normal(41, 13), "int4")  # Shapes that nothing has cached.
+    x, q = operands
     assert library.TARGET not in lowered(x, q)
     assert_close(x @ q, x @ reference.decode(q))
     assert "lacks AVX2" in jq.explain(x, q)
@@ -204,16 +213,21 @@ def test_the_jnp_back_end_exports(operands):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("no_cached_traces")
 def test_the_accelerator_branch_of_jnp(dtype, transposed, normal, monkeypatch):
+    taken = []
+
     def take_default(*args, default, **platforms):
+        taken.append(default)
         return default(*args)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", take_default)
-    q = jq.quantize(normal(43, 43) * 1e-7, "nf4")  # Below float16's range, and not cached.
+    q = jq.quantize(normal(43, 43) * 1e-7, "nf4")  # Below float16's range.
     x, q = normal(2, 43).astype(dtype), q.T if transposed else q
     matmul = functools.partial(jq.matmul, backend="jnp", preferred_element_type=jnp.float32)
     want = reference.f64(x) @ reference.decode(q)
     assert_close(matmul(x, q), want, 1e-2 if dtype == jnp.bfloat16 else 1e-5)
+    assert taken
 
 
 def test_importing_initialises_no_back_end():

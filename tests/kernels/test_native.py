@@ -15,7 +15,7 @@ from harness.reference import assert_close
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import native as native_backend
 from jaxquant.kernels.device import CPU
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.native import library
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -30,6 +30,19 @@ DOUBLE_QUANTIZED = {
 }
 
 
+def integers(*values):
+    return np.array(values, np.int32)
+
+
+# Two patches of two runs each, the last of which ends with the image.
+PATCHES = {
+    "x": np.ones((1, 1, 80), np.float32),
+    "positions": integers(0, 8),
+    "runs": integers(0, 40),
+    "run_length": np.int64(32),
+}
+
+
 def call_handler(**changes):
     """A valid call, in which every weight is 1, with some of its parts replaced."""
     parts = {
@@ -39,23 +52,26 @@ def call_handler(**changes):
         "offsets": ABSENT,
         "block_scales": ABSENT,
         "centre": ABSENT,
-        "first": np.int32(0),
+        **dict.fromkeys(("index", "bounds", "positions", "runs"), integers()),
         "result": (1, 2, 8),
         "transposed": False,
         "int8": False,
         "allow_vnni": True,
         "group": np.int64(32),
         "block": np.int64(0),
+        "run_length": np.int64(0),
         "table": ABSENT,
         "unit": np.float32(1),
         "tree": ABSENT,
     } | changes
-    operands = [parts.pop(name) for name in list(parts)[:7]]
+    operands = [parts.pop(name) for name in list(parts)[:10]]
     result = jax.ShapeDtypeStruct(parts.pop("result"), jnp.float32)
     return np.asarray(jax.ffi.ffi_call(library.TARGET, result)(*operands, **parts))
 
 
-@pytest.mark.parametrize("changes", [{}, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}])
+@pytest.mark.parametrize(
+    "changes", [{}, PATCHES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}]
+)
 def test_a_valid_call_runs(changes):
     np.testing.assert_allclose(call_handler(**changes), 64, rtol=1e-6)
 
@@ -69,9 +85,18 @@ def test_a_valid_call_runs(changes):
         ({"x": np.ones((1, 2, 0), np.float32)}, "empty"),
         ({"result": (1, 3, 8)}, "leading axes"),
         ({"result": (1, 2, 9)}, "shape of the codes"),
-        ({"first": np.int32(-1)}, "matrices that the codes hold"),
-        ({"first": np.int32(1)}, "matrices that the codes hold"),
-        ({"codes": np.zeros((0, 8, 16), np.uint16)}, "matrices that the codes hold"),
+        ({"index": integers(0, 0)}, "one index for each part"),
+        ({"bounds": integers(0, 2)}, "two bounds for each index"),
+        ({"index": integers(0), "bounds": integers(0)}, "two bounds for each index"),
+        ({"x": np.ones((2, 2, 64), np.float32), "result": (2, 2, 8)}, "one matrix for each part"),
+        (PATCHES | {"positions": integers(0, 9)}, "inside its image"),
+        (PATCHES | {"positions": integers(-1, 8)}, "inside its image"),
+        (PATCHES | {"runs": integers(0, 2**31 - 1)}, "inside its image"),
+        (PATCHES | {"run_length": np.int64(2**63 - 1)}, "inside its image"),
+        (PATCHES | {"run_length": np.int64(0)}, "inside its image"),
+        (PATCHES | {"runs": integers()}, "both positions and runs"),
+        (PATCHES | {"positions": integers(0)}, "leading axes"),
+        ({"codes": np.zeros((0, 8, 16), np.uint16)}, "shape of the scales"),
         ({"codes": np.zeros((2, 8, 16), np.uint16)}, "shape of the scales"),
         ({"codes": np.uint16(0)}, "three axes"),
         ({"transposed": True}, "shape of the codes"),
@@ -97,6 +122,24 @@ def test_the_handler_checks_its_buffers(changes, message):
         call_handler(**changes)
 
 
+LEAST, MOST = -(2**31), 2**31 - 1
+
+
+@pytest.mark.parametrize(
+    ("index", "bounds", "matrices_met"),
+    [
+        *[([index], [], [0, 0]) for index in (LEAST, -1, 1, MOST)],
+        ([0], [LEAST, MOST], [1, 1]),
+        ([0], [MOST, LEAST], [0, 0]),
+        ([0, 1, -1], [1, 2, 0, 2, 0, 2], [0, 1]),
+        ([0, 0, 0], [1, 9, -4, 2, 2, 2], [1, 2]),
+    ],
+)
+def test_the_handler_takes_any_index_and_bounds(index, bounds, matrices_met):
+    y = call_handler(index=integers(*index), bounds=integers(*bounds))
+    np.testing.assert_allclose(y[0], 64 * np.outer(matrices_met, np.ones(8)), rtol=1e-6)
+
+
 @pytest.mark.parametrize("fmt", [reference.FORMATS[i] for i in (0, 3, 7, 9, 10)], ids=str)
 def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
     if library.instructions() == "AVX2":
@@ -112,7 +155,7 @@ def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
             (g, Product(transposed=True), g @ w.T),
         ]:
             assert_close(
-                native_backend.run(jnp.asarray(operand), matrices, None, product, CPU), want
+                native_backend.run(Operands(jnp.asarray(operand), matrices), product, CPU), want
             )
 
 

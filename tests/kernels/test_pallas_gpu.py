@@ -23,7 +23,7 @@ from harness.reference import NF4, assert_close, f64
 from harness.variants import VARIANTS
 from jaxquant.kernels import pallas_gpu
 from jaxquant.kernels.device import MODELS
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.pallas_gpu import stand_ins, unpack
 from jaxquant.kernels.pallas_gpu.plan import Tile, make_plan
 
@@ -47,11 +47,12 @@ def test_unpacking_to_floats(dtype, base):
 
 
 def test_unpacking_to_bytes_matches_the_order_of_the_activations():
+    """However the two are reordered, their product must be that of the plain values."""
+    x, table = np.random.default_rng(1).integers(-127, 128, (40, 32)), np.round(127 * NF4)
     levels = unpacked(unpack.levels_as_bytes, np.int8, 2)
-    np.testing.assert_array_equal(levels, unpack.match_levels(16 * (LEVELS - 8)))
-    table = np.round(127 * NF4).astype(np.int8)
-    values = unpacked(unpack.table_as_bytes, np.int8, 2, table=table)
-    np.testing.assert_array_equal(values, unpack.match_table(table[LEVELS]))
+    np.testing.assert_array_equal(unpack.match_levels(x) @ levels.T, x @ (16 * (LEVELS - 8)).T)
+    values = unpacked(unpack.table_as_bytes, np.int8, 2, table=table.astype(np.int8))
+    np.testing.assert_array_equal(unpack.match_table(x) @ values.T, x @ table[LEVELS].T)
 
 
 def lower(fn, *types):
@@ -85,7 +86,8 @@ def test_a_product_and_its_gradient_in_the_interpreter(device, interpret, normal
 def run_interpreted(x, q, tile):
     device = dataclasses.replace(MODELS["sm_90"], interpreted=True)
     matrices = jq.quantize(jq.dequantize(q).T, q.format, axis=1)
-    return pallas_gpu.run(x, matrices, None, Product(), device, tile), reference.decode(matrices).T
+    y = pallas_gpu.run(Operands(x, matrices), Product(), device, tile)
+    return y, reference.decode(matrices).T
 
 
 @pytest.mark.interpreted

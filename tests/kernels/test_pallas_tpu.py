@@ -13,7 +13,7 @@ from harness.reference import assert_close, f64
 from jaxquant import Format, compat
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Product
+from jaxquant.kernels.interface import Operands, Product
 
 pytestmark = pytest.mark.skipif(not compat.HAS_MOSAIC, reason="this JAX is too old for Mosaic")
 
@@ -166,4 +166,4 @@ def test_other_generations_are_refused(generation):
     x, q = jax.ShapeDtypeStruct((4, 256), jnp.float32), abstract((256, 256), "int4", axis=1)
     request = dispatch.Request("pallas_tpu", Device("tpu", generation))
     with pytest.raises(ValueError, match="needs a TPU v5 or v6"):
-        dispatch.choose(x, q, Product(), request)
+        dispatch.choose(Operands(x, q), Product(), request)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +97,32 @@ def test_the_backward_pass_keeps_only_the_packed_weight(backend, normal):
     assert not calls["dot_general"]  # Nothing is spent on the scales' gradient.
 
 
-def test_there_is_no_forward_mode(normal):
-    x, q = normal(3, 32), jq.quantize(normal(32, 8), "int4")
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda x: x @ q, (x,), (x,))
+@pytest.mark.parametrize("compute", [None, "int8"])
+def test_forward_mode(compute, backend, normal):
+    x, dx, q = normal(3, 40), normal(3, 40), jq.quantize(normal(40, 6), FORMATS[3])
+    product = functools.partial(jq.matmul, q=q, compute=compute, backend=backend)
+    w = reference.decode(q)
+    assert_close(jax.jvp(product, (x,), (dx,))[1], dx @ w)
+    assert_close(jax.jacfwd(product)(x[0]), w.T)
+
+
+def test_forward_mode_along_the_scales(backend, normal):
+    x, q = normal(3, 128), jq.quantize(normal(128, 6), FORMATS[1])
+    direction = normal(*q.scales.shape).astype(q.scales.dtype)
+
+    def product(scales):
+        return jq.matmul(x, dataclasses.replace(q, scales=scales), backend=backend)
+
+    want = x @ reference.decode(dataclasses.replace(q, scales=direction))
+    assert_close(jax.jvp(product, (q.scales,), (direction,))[1], want)
+
+
+def test_the_hessian_of_a_layer(backend, normal):
+    x, bias, q = normal(40), normal(6), jq.quantize(normal(40, 6) / 6, "nf4")
+    w = reference.decode(q)
+    y = np.tanh(x @ w + bias)
+
+    def loss(x):
+        return jq.dense(x, q, bias, activation=jnp.tanh, backend=backend).sum()
+
+    assert_close(jax.hessian(loss)(x), (w * (2 * y * (y**2 - 1))) @ w.T)

@@ -1,7 +1,11 @@
-"""The check that the transformation's tests share."""
+"""The checks that the transformation's tests share."""
+
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxquant as jq
 from harness import reference
@@ -48,3 +52,18 @@ def quantize_and_check(fn, params, x, *, format="int4", **expected):
     assert any(map(is_quantized, jax.tree.leaves(qparams, is_leaf=is_quantized)))
     assert_runs(fn, qparams, x, **expected)
     return qparams
+
+
+def assert_scale_gradients(fn, q, x, **options):
+    """`q` has float32 scales and no offsets, so its weights are linear in the scales."""
+
+    def loss(fn, w):
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(fn(w, x)))
+
+    run = jq.quantized(fn, **options)
+    dq = jax.jit(jax.grad(functools.partial(loss, run), allow_int=True))(q)
+    dw = jax.jit(jax.grad(functools.partial(loss, fn)))(as_floats(q))
+    direction = np.random.default_rng(0).standard_normal(q.scales.shape)
+    change = reference.f64(dw) * reference.decode(dataclasses.replace(q, scales=direction))
+    found = (reference.f64(dq.scales) * direction).sum()
+    assert abs(found - change.sum()) < 1e-4 * np.linalg.norm(change.ravel())

@@ -48,6 +48,12 @@ def test_linen():
     assert axes_of(q) == [1, 1, 1, (1, 2), 1, 1]
 
 
+def test_linens_fused_lstm(normal):
+    model, x = nn.RNN(nn.OptimizedLSTMCell(32)), normal(2, 3, 40)
+    q = quantize_and_check(model.apply, model.init(jax.random.key(0), x), x, kernels=8)
+    assert axes_of(q) == [0] * 8
+
+
 class NnxModel(nnx.Module):
     def __init__(self, rngs):
         self.conv = nnx.Conv(8, 32, 3, rngs=rngs)
@@ -62,7 +68,7 @@ class NnxModel(nnx.Module):
 def test_nnx_module_as_a_pytree(normal):
     model = NnxModel(nnx.Rngs(0))
     model.eval()
-    q = quantize_and_check(lambda m, x: m(x), model, normal(2, 5, 8), kernels=1, dequantizes=1)
+    q = quantize_and_check(lambda m, x: m(x), model, normal(2, 5, 8), kernels=2)
     assert isinstance(q, NnxModel)
     assert "QArray(" in repr(q)
     assert "linear/kernel" in jq.report(model, q)

@@ -1,17 +1,22 @@
 """The optional C++ back end for x86-64 CPUs with AVX2."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant.formats.format import element_of, group_length, has_byte_scales
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import byte_scale_values
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
 from jaxquant.kernels.native import library
+from jaxquant.kernels.routing import flat_bounds, flat_index
+from jaxquant.kernels.window import Window
 
 _GEMV_ROWS = 3  # kGemvRows in gemv.h
 
@@ -27,34 +32,62 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
 
 
-def run(
-    x: jax.Array,
-    q: QArray,
-    bias: jax.Array | None,
-    product: Product,
-    device: Device,
-    first: jax.Array | int = 0,
-) -> jax.Array:
-    """`q` may hold more matrices than `x`, which then meets those from number `first` on."""
-    depth, batch_ndim = q.shape[-1], q.ndim - 2
+def run(operands: Operands, product: Product, device: Device) -> jax.Array:
+    """Reads the indexed matrices and the patches of an image where they lie."""
+    x, q, bias, index, bounds = operands
+    assert isinstance(q, QArray)
+    shape, parts = product.sums_shape(x, q), math.prod(operands.batch_shape)
+    no_floats, no_integers = jnp.zeros(0, jnp.float32), jnp.zeros(0, jnp.int32)
+    matrices = no_integers if index is None else flat_index(index, q)
+    bounds = no_integers if bounds is None else flat_bounds(operands).ravel()
+    positions, runs, run_length, inner = no_integers, no_integers, 0, x.shape[-1]
+    if product.window and not product.transposed:
+        positions, runs, run_length = _patch_offsets(product.window)
+        inner = math.prod(product.window.image)
+    x = x.astype(jnp.float32).reshape(parts, -1, inner)
+
     element, is_int8 = element_of(q.format), product.compute == "int8"
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     leaves = (q.codes, q.scales, q.offsets, q.block_scales, centre)
-    absent = jnp.zeros(0, jnp.float32)
-    rows = x.astype(jnp.float32).reshape(-1, *x.shape[-2:])
     # Under `shard_map` the result varies as x does, which its type must say.
-    result = jax.typeof(rows).update(shape=(*rows.shape[:2], product.outer(q)), weak_type=False)
-    y = jax.ffi.ffi_call(library.TARGET, result)(
-        rows,
-        *(absent if a is None else a.reshape(-1, *a.shape[batch_ndim:]) for a in leaves),
-        jnp.asarray(first, jnp.int32),
+    result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])
+    y = jax.ffi.ffi_call(library.TARGET, jax.typeof(x).update(shape=result_shape, weak_type=False))(
+        x,
+        *(no_floats if a is None else lax.collapse(a, 0, q.ndim - 2) for a in leaves),
+        matrices,
+        bounds,
+        positions,
+        runs,
         transposed=product.transposed,
         int8=is_int8,
         allow_vnni=library.instructions() != "AVX2",
-        group=np.int64(group_length(q.format, depth)),
+        group=np.int64(group_length(q.format, q.shape[-1])),
         block=np.int64(q.format.double_quant),
+        run_length=np.int64(run_length),
         table=np.array(element.int8_table if is_int8 else element.table or (), np.float32),
         unit=np.float32(element.int8_unit if is_int8 and element.table else 1),
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
-    return product.epilogue(y.reshape(*x.shape[:-1], -1), bias)
+    return product.finish(y.reshape(shape), bias)
+
+
+def _patch_offsets(window: Window) -> tuple[jax.Array, jax.Array, int]:
+    """Where in a flat image each patch starts, where in a patch each run does, and a run's length.
+
+    A run is as many of a patch's values as lie side by side in the image.
+    """
+    steps = [math.prod(window.image[axis + 1 :]) for axis in range(window.ndim)]
+    strides = [step * stride for step, stride in zip(steps, window.strides, strict=True)]
+    gaps = [step * dilation for step, dilation in zip(steps, window.dilations, strict=True)]
+    sizes, run_length = list(window.sizes), 1
+    while sizes and (sizes[-1] == 1 or gaps[-1] == run_length):
+        run_length *= sizes.pop()
+        gaps.pop()
+    return _offsets(window.positions, strides), _offsets(sizes, gaps), run_length
+
+
+def _offsets(counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
+    offsets = jnp.zeros(1, jnp.int32)
+    for count, step in zip(counts, steps, strict=True):
+        offsets = (offsets[:, None] + step * jnp.arange(count, dtype=jnp.int32)[None]).ravel()
+    return offsets

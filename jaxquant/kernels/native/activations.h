@@ -19,35 +19,61 @@ JQ_INLINE __m256 AddSpan(__m256 total, __m256i dot, const float* group, const Sp
   return _mm256_fmadd_ps(_mm256_set1_ps(span.sum), _mm256_load_ps(group + kLanes), total);
 }
 
+// One row of x. That of a convolution is collected in `patch`, which has kLanes floats to spare.
+JQ_INLINE const float* ReadRow(const Problem& p, int64_t row, float* patch) {
+  const Patches v = p.patches;
+  row = p.place(row);
+  if (!v.positions) return p.x + row * p.inner();
+  const float* start =
+      p.x + row / v.position_count * v.image_size + v.positions[row % v.position_count];
+  const int64_t whole = (v.run_length - 1) / kLanes * kLanes;
+  const __m256i rest = _mm256_cmpgt_epi32(_mm256_set1_epi32(v.run_length - whole),
+                                          _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  float* out = patch;
+  for (int64_t j = 0; j < v.run_count; ++j, out += v.run_length) {
+    const float* run = start + v.runs[j];
+    for (int64_t i = 0; i < whole; i += kLanes) _mm256_storeu_ps(out + i, _mm256_loadu_ps(run + i));
+    _mm256_storeu_ps(out + whole, _mm256_maskload_ps(run + whole, rest));
+  }
+  return patch;
+}
+
 template <class Arithmetic>
 class Activations {
  public:
   static constexpr int64_t kBlockChunks = kBlockSteps / Arithmetic::kChunkSteps;
 
-  // Holds every row of the stack: row r of matrix m is row m * p.rows + r.
-  Activations(const Problem& p, const Workers& workers)
+  // Holds `rows` rows from `first` on.
+  Activations(const Problem& p, int64_t first, int64_t rows, const Workers& workers)
       : chunks(CeilDiv(p.inner(), kChunk)),
         span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks, kBlockChunks)),
         group_spans(CeilDiv(p.w.group_chunks, span_chunks)),
         p_(p),
-        rows_(p.stack * p.rows),
+        first_(first),
+        rows_(rows),
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
         spans_(Arithmetic::kInteger ? CeilDiv(chunks, span_chunks) * rows_ : 0) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
     ParallelFor(workers, CeilDiv(rows_, task_rows), kBetweenSmallProducts, [&](int64_t task) {
-      const int64_t end = std::min(rows_, (task + 1) * task_rows);
-      for (int64_t row = task * task_rows; row < end; ++row) Prepare(row);
+      const Scratch<float> patch(p.patches.positions ? p.inner() + kLanes : 0);
+      const int64_t end = first + std::min(rows_, (task + 1) * task_rows);
+      for (int64_t row = first + task * task_rows; row < end; ++row) {
+        Prepare(row, ReadRow(p, row, patch.data()));
+      }
     });
   }
 
   // Within a block, chunks follow each other, and rows lie kBlockSteps apart.
   int32_t* Steps(int64_t row, int64_t chunk) const {
     const uint64_t block = uint64_t(chunk) / kBlockChunks, within = uint64_t(chunk) % kBlockChunks;
-    return steps_.data() + (block * rows_ + row) * kBlockSteps + within * Arithmetic::kChunkSteps;
+    const int64_t start = (block * rows_ + row - first_) * kBlockSteps;
+    return steps_.data() + start + within * Arithmetic::kChunkSteps;
   }
 
   // Rows follow each other.
-  Span* Spans(int64_t row, int64_t span) const { return spans_.data() + span * rows_ + row; }
+  Span* Spans(int64_t row, int64_t span) const {
+    return spans_.data() + (span * rows_ + row - first_);
+  }
 
   const int64_t chunks, span_chunks, group_spans;
 
@@ -55,8 +81,7 @@ class Activations {
   static constexpr int64_t kTaskValues = 1 << 15;
   static constexpr float kTieBreak = 1 + 0x1p-18f;  // _TIE_BREAK in activations.py
 
-  void Prepare(int64_t row) {
-    const float* x = p_.x + row * p_.inner();
+  void Prepare(int64_t row, const float* x) {
     const int64_t whole = p_.inner() / kChunk;
     float tail[kChunk] = {};
     std::copy(x + whole * kChunk, x + p_.inner(), tail);
@@ -110,7 +135,7 @@ class Activations {
   }
 
   const Problem& p_;
-  const int64_t rows_;
+  const int64_t first_, rows_;
   Scratch<int32_t> steps_;
   Scratch<Span> spans_;
 };

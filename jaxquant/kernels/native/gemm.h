@@ -76,11 +76,12 @@ void AddTile(Strip& strip, const Activations<Arithmetic>& x, int64_t row, float*
   }
 }
 
-// Computes `rows` rows from `row` on, by `columns` columns from `column` on.
+// Computes the rows of `block`, by `columns` columns from `column` on.
 template <class Arithmetic, class Strips>
-void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, int64_t rows,
+void GemmTask(const Problem& p, const Activations<Arithmetic>& x, const Segment& block,
               int64_t column, int64_t columns) {
-  Strips decoder(p.w, row / p.rows, column, columns);
+  const int64_t row = block.first, rows = block.rows;
+  Strips decoder(p.w, block.matrix, column, columns);
   const int64_t strips = CeilDiv(columns, kStripColumns);
   // The sums are kept apart from y, whose long rows would fall into the same few cache sets.
   const Scratch<float> sums(strips * rows * kStripColumns);
@@ -110,7 +111,7 @@ void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, i
   }
 
   for (int64_t r = 0; r < rows; ++r) {
-    float* out = p.y + (row + r) * p.outer() + column;
+    float* out = p.result(row + r) + column;
     for (int64_t c = 0; c < columns; c += kLanes) {
       const float* sum = sums.data() + (c / kStripColumns * rows + r) * kStripColumns;
       StoreUpTo(out + c, _mm256_load_ps(sum + c % kStripColumns), columns - c);
@@ -118,30 +119,52 @@ void GemmTask(const Problem& p, const Activations<Arithmetic>& x, int64_t row, i
   }
 }
 
-template <class Arithmetic, class Strips>
-void Gemm(const Problem& p, const Workers& workers) {
-  const Activations<Arithmetic> x(p, workers);
-  // A task's block of activations and its sums share L2.
-  constexpr int64_t kMostRows = 192, kMostColumns = 128, kTasksPerWorker = 4;
+// A task's block of activations and its sums share L2.
+constexpr int64_t kMostRows = 192, kMostColumns = 128, kTasksPerWorker = 4;
+
+// Cuts a segment into even blocks of whole tiles.
+template <class Arithmetic>
+void AddBlocks(const Segment& segment, std::vector<Segment>& blocks) {
   constexpr int64_t kTile = Arithmetic::kTileRows;
-  const int64_t rows = CeilDiv(CeilDiv(p.rows, CeilDiv(p.rows, kMostRows)), kTile) * kTile;
-  const int64_t row_tasks = CeilDiv(p.rows, rows);
+  const int64_t even = CeilDiv(segment.rows, CeilDiv(segment.rows, kMostRows));
+  const int64_t rows = CeilDiv(even, kTile) * kTile;
+  for (int64_t row = 0; row < segment.rows; row += rows) {
+    blocks.push_back({segment.matrix, segment.first + row, std::min(rows, segment.rows - row)});
+  }
+}
+
+// The workers share the activations, and each task takes some columns of one block.
+template <class Arithmetic, class Strips>
+void Gemm(const Problem& p, const std::vector<Segment>& blocks, const Activations<Arithmetic>& x,
+          const Workers& workers) {
+  const int64_t count = blocks.size();
   // A helper would wake too late for a product of fewer multiplications. Decoding a weight costs
   // about as much as eight rows do.
   constexpr double kLeastShared = 4e6;
-  const bool is_small = (p.rows + 8.0) * p.stack * p.inner() * p.outer() < kLeastShared;
+  const bool is_small = (p.rows + 8.0 * count) * p.inner() * p.outer() < kLeastShared;
   const Workers team = is_small ? Workers{1, {}} : workers;
-  const int64_t wanted = is_small ? 1 : CeilDiv(team.count * kTasksPerWorker, p.stack * row_tasks);
+  const int64_t wanted = is_small ? 1 : CeilDiv(team.count * kTasksPerWorker, count);
   const int64_t columns =
       std::min(kMostColumns, CeilDiv(p.outer(), wanted * kStripColumns) * kStripColumns);
   const int64_t column_tasks = CeilDiv(p.outer(), columns);
 
-  ParallelFor(team, p.stack * row_tasks * column_tasks, kNoWait, [&](int64_t task) {
+  ParallelFor(team, count * column_tasks, kNoWait, [&](int64_t task) {
     const int64_t column = task % column_tasks * columns;
-    const int64_t row = task / column_tasks % row_tasks * rows;
-    const int64_t matrix = task / column_tasks / row_tasks;
-    GemmTask<Arithmetic, Strips>(p, x, matrix * p.rows + row, std::min(rows, p.rows - row), column,
+    GemmTask<Arithmetic, Strips>(p, x, blocks[task / column_tasks], column,
                                  std::min(columns, p.outer() - column));
+  });
+}
+
+// With blocks enough for every worker, each task takes a whole one. Its activations are then
+// prepared where they are used, and never leave the cache.
+template <class Arithmetic, class Strips>
+void GemmByBlock(const Problem& p, const std::vector<Segment>& blocks, const Workers& workers) {
+  ParallelFor(workers, blocks.size(), kNoWait, [&](int64_t task) {
+    const Segment& block = blocks[task];
+    const Activations<Arithmetic> x(p, block.first, block.rows, Workers{1, {}});
+    for (int64_t column = 0; column < p.outer(); column += kMostColumns) {
+      GemmTask<Arithmetic, Strips>(p, x, block, column, std::min(kMostColumns, p.outer() - column));
+    }
   });
 }
 

@@ -68,20 +68,22 @@ void GemvPanel(const Codes& codes, const uint8_t* panel, int64_t stride, const f
 }
 
 template <class Arithmetic, class Codes>
-void Gemv(const Problem& p, const Workers& workers) {
+void Gemv(const Problem& p, const std::vector<Segment>& segments, const Activations<Arithmetic>& x,
+          const Workers& workers) {
   const Weights& w = p.w;
-  const Activations<Arithmetic> x(p, workers);
+  const int64_t count = segments.size();
   const Codes codes(w);
   // Each task starts with a wait for memory, but several for each worker even out their speeds.
   constexpr int64_t kLeastTaskBytes = 32 << 10, kLongTaskBytes = 256 << 10;
   const int64_t panels = CeilDiv(w.channels, kLanes), panel_bytes = kLanes * w.row_bytes();
-  const int64_t share = p.stack * panels * panel_bytes / workers.count;
+  const int64_t share = count * panels * panel_bytes / workers.count;
   const int64_t task_bytes = std::clamp(kLongTaskBytes, share / 8, share / 2);
   const int64_t task_panels = CeilDiv(std::max(kLeastTaskBytes, task_bytes), panel_bytes);
   const int64_t tasks = CeilDiv(panels, task_panels);
 
-  ParallelFor(workers, p.stack * tasks, kBetweenSmallProducts, [&](int64_t task) {
-    const int64_t matrix = task / tasks, row = matrix * p.rows;
+  ParallelFor(workers, count * tasks, kBetweenSmallProducts, [&](int64_t task) {
+    const Segment& segment = segments[task / tasks];
+    const int64_t matrix = segment.matrix, row = segment.first;
     const int64_t first = task % tasks * task_panels * kLanes;
     const int64_t end = std::min(w.channels, first + task_panels * kLanes);
     const Scales scales = Arithmetic::template ScalesFor<Codes>(w, matrix);
@@ -93,13 +95,13 @@ void Gemv(const Problem& p, const Workers& workers) {
     }
     for (int64_t channel = first; channel < end; channel += kLanes) {
       scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
-      WithConstant<kGemvRows>(p.rows, [&](auto rows) JQ_LAMBDA {
+      WithConstant<kGemvRows>(segment.rows, [&](auto rows) JQ_LAMBDA {
         constexpr int kRows = decltype(rows)::value;
         __m256 total[kRows] = {};
         GemvPanel<Arithmetic, kRows>(codes, packed.At(channel), w.row_bytes(), groups, x, row,
                                      total);
         for (int r = 0; r < kRows; ++r) {
-          StoreUpTo(p.y + (row + r) * w.channels + channel, total[r], w.channels - channel);
+          StoreUpTo(p.result(row + r) + channel, total[r], w.channels - channel);
         }
       });
     }

@@ -39,17 +39,31 @@ JQ_BEGIN(JQ_FEATURES)
 
 namespace jaxquant::JQ_ISA {
 
-template <class Arithmetic, class Codes>
-void ContractDepth(const Problem& p, const Workers& workers) {
-  if (p.rows <= kGemvRows) return Gemv<Arithmetic, Codes>(p, workers);
-  Gemm<Arithmetic, ChannelStrips<Arithmetic, Codes>>(p, workers);
+template <class Arithmetic, class Codes, class Strips>
+void Multiply(const Problem& p, const Workers& workers) {
+  std::vector<Segment> thin, blocks;
+  for (const Segment& segment : p.segments) {
+    if (segment.rows <= kGemvRows && !p.transposed) {
+      thin.push_back(segment);
+    } else {
+      AddBlocks<Arithmetic>(segment, blocks);
+    }
+  }
+  if (thin.empty() && p.rows >= kMostRows * kTasksPerWorker * workers.count * 2) {
+    return GemmByBlock<Arithmetic, Strips>(p, blocks, workers);
+  }
+  const Activations<Arithmetic> x(p, 0, p.rows, workers);
+  if (!thin.empty()) Gemv<Arithmetic, Codes>(p, thin, x, workers);
+  if (!blocks.empty()) Gemm<Arithmetic, Strips>(p, blocks, x, workers);
 }
 
 template <class Codes>
 void Run(const Problem& p, const Workers& workers) {
-  if (p.transposed) return Gemm<FloatArithmetic, DepthStrips<Codes>>(p, workers);
-  if (p.int8) return ContractDepth<Int8Arithmetic<Codes>, Codes>(p, workers);
-  ContractDepth<FloatArithmetic, Codes>(p, workers);
+  using Float = FloatArithmetic;
+  using Int8 = Int8Arithmetic<Codes>;
+  if (p.transposed) return Multiply<Float, Codes, DepthStrips<Codes>>(p, workers);
+  if (p.int8) return Multiply<Int8, Codes, ChannelStrips<Int8, Codes>>(p, workers);
+  Multiply<Float, Codes, ChannelStrips<Float, Codes>>(p, workers);
 }
 
 }  // namespace jaxquant::JQ_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "parallel.h"
 
@@ -21,6 +22,7 @@ struct Values {
 
 // A stack of packed matrices. Each leaf holds the whole stack, and is indexed flat.
 struct Weights {
+  int64_t matrices;
   int64_t channels;
   int64_t depth;
   int bits;
@@ -46,17 +48,34 @@ struct Weights {
   const uint8_t* rows(int64_t matrix) const { return codes + matrix * channels * row_bytes(); }
 };
 
+// Consecutive rows that meet one matrix.
+struct Segment {
+  int64_t matrix, first, rows;
+};
+
+// For a convolution, x holds images, and each row is a patch of one. A patch is `run_count` runs of
+// `run_length` floats. Run j of the patch at position i starts at positions[i] + runs[j].
+struct Patches {
+  const int32_t* positions;  // Null if x holds the rows themselves.
+  const int32_t* runs;
+  int64_t position_count, run_count, run_length, image_size;
+};
+
 struct Problem {
   Weights w;
-  int64_t stack;
   int64_t rows;
+  std::vector<Segment> segments;  // They do not overlap.
+  std::vector<int64_t> order;     // Where each row lies in x and y. Empty if they are in order.
+  Patches patches;
   bool transposed;  // Contract the channels, and not the depth.
   bool int8;        // Quantize the activations and multiply integers.
-  const float* x;   // [stack, rows, inner]
-  float* y;         // [stack, rows, outer]
+  const float* x;   // [rows, inner], or [images, image_size]
+  float* y;         // [rows, outer]
 
   int64_t inner() const { return transposed ? w.channels : w.depth; }
   int64_t outer() const { return transposed ? w.depth : w.channels; }
+  int64_t place(int64_t row) const { return order.empty() ? row : order[row]; }
+  float* result(int64_t row) const { return y + place(row) * outer(); }
 };
 
 // Each needs the instructions that its .cc file names, and throws std::bad_alloc.

@@ -10,10 +10,11 @@ from jaxquant import compat
 from jaxquant.formats.packing import resize
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
 from jaxquant.kernels.pallas_gpu.launch import launch
 from jaxquant.kernels.pallas_gpu.plan import Scaling, Tile, make_plan
 from jaxquant.kernels.pallas_gpu.weights import UnalignedWeights, source_of
+from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
 _INDEX_LIMIT = 2**31 - 2**20  # Indices are 32-bit, and a tile may pass the edge.
 _TF32_PRECISIONS = (None, "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
@@ -24,6 +25,8 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
         return f"it needs sm_80 (Ampere) or later, not sm_{device.generation}"
     if device.interpreted and not compat.INTERPRETS_GPU_KERNELS:
         return f"its interpreter needs JAX 0.12 or later, not {jax.__version__}"
+    if product.ragged:
+        return NO_GROUP_SIZES
     if isinstance(w, QArray):
         is_rounded = x.dtype == jnp.float32 and not product.compute
         if is_rounded and device.precision not in _TF32_PRECISIONS:
@@ -50,17 +53,16 @@ def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
 
 
 def run(
-    x: jax.Array,
-    w: Matrices,
-    bias: jax.Array | None,
-    product: Product,
-    device: Device,
-    tile: Tile | None = None,
+    operands: Operands, product: Product, device: Device, tile: Tile | None = None
 ) -> jax.Array:
     """`tile` replaces the table's, for tuning."""
-    if w.dtype == jnp.int8:
-        w, product = _as_int8_rows(w, product)
-    return launch(x, w, bias, make_plan(x, w, product, device, tile))
+
+    def multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
+        if w.dtype == jnp.int8:
+            w, product = _as_int8_rows(w, product)
+        return launch(x, w, bias, make_plan(x, w, product, device, tile))
+
+    return run_as_plain(multiply, operands, product)
 
 
 def _as_int8_rows(w: Any, product: Product) -> tuple[jax.Array, Product]:

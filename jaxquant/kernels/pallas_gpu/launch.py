@@ -20,7 +20,7 @@ from jaxquant.kernels.varying import vary, varying_axes
 
 @functools.partial(jax.jit, static_argnums=3)
 def launch(x: jax.Array, w: Matrices, bias: jax.Array | None, plan: Plan) -> jax.Array:
-    """See `Backend.run`."""
+    """Multiplies `x[*batch, rows, inner]` by `w[*batch, channels, depth]`."""
     product, rows = plan.product, x.shape[-2]
     batch = w.shape[: w.ndim - 2 - product.summed]
     wide = sum_dtype(x.dtype)

@@ -7,11 +7,12 @@ import jax
 
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
 from jaxquant.kernels.pallas_tpu.launch import launch
 from jaxquant.kernels.pallas_tpu.layout import interleaves_matrices
 from jaxquant.kernels.pallas_tpu.operands import prepare
 from jaxquant.kernels.pallas_tpu.plan import plan_for
+from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
 _GENERATIONS = (5, 6)
 _NEGLIGIBLE_WEIGHTS = 128 * 128  # Copying a matrix with fewer costs less than starting on it.
@@ -22,6 +23,8 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
         return "it takes only quantized weights"
     if device.generation not in _GENERATIONS:
         return f"it needs a TPU v5 or v6, not generation {device.generation}"
+    if product.ragged:
+        return NO_GROUP_SIZES
     if math.prod(w.shape[-2:]) >= _NEGLIGIBLE_WEIGHTS and interleaves_matrices(w.codes):
         return (
             f"a TPU interleaves the matrices of a stack with {w.shape[-2]} channels, "
@@ -36,10 +39,11 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     return f"MXU blocks of {blocks}, scaling the {'sums' if plan.scales_sums else 'weights'}"
 
 
-def run(
-    x: jax.Array, q: QArray, bias: jax.Array | None, product: Product, device: Device
-) -> jax.Array:
-    plan = plan_for(x, q, product, device)
-    operands = prepare(x, q, bias, plan)
-    y = launch(operands, product.outer(q), plan, product.epilogue, device.interpreted)
-    return y.reshape(*x.shape[:-1], -1)
+def run(operands: Operands, product: Product, device: Device) -> jax.Array:
+    def multiply(x: jax.Array, q: Any, bias: jax.Array | None, product: Product) -> jax.Array:
+        plan = plan_for(x, q, product, device)
+        prepared = prepare(x, q, bias, plan)
+        y = launch(prepared, product.outer(q), plan, product.epilogue, device.interpreted)
+        return y.reshape(*x.shape[:-1], -1)
+
+    return run_as_plain(multiply, operands, product)

@@ -1,0 +1,82 @@
+"""Reduces a product with an index or a window to forms that a back end can take."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant.formats.trees import PyTree
+from jaxquant.kernels.interface import Matrices, Operands, Product
+
+# Multiplies `x[*batch, rows, inner]` by `w[*batch, channels, depth]`, and adds a bias.
+PlainProduct = Callable[[jax.Array, Matrices, jax.Array | None, Product], jax.Array]
+
+NO_GROUP_SIZES = "its tiles cannot follow the group sizes of a ragged product"
+
+
+def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStruct, Matrices]:
+    """The types of `x[*batch, rows, inner]`, and of the `[*batch, channels, depth]` it meets."""
+    x, w, batch = operands.x, operands.w, operands.batch_shape
+    *rows, inner = product.rows_shape(x)[len(batch) :]
+
+    def taken(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*batch, *leaf.shape[w.ndim - 2 :]), leaf.dtype)
+
+    return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), x.dtype), jax.tree.map(taken, w)
+
+
+def run_as_plain(multiply: PlainProduct, operands: Operands, product: Product) -> jax.Array:
+    """Copies out the patches and the indexed matrices, for a kernel that cannot read in place."""
+    x, w, bias, index, _ = operands
+    shape = product.sums_shape(x, w)
+    x = lax.collapse(product.rows(x), len(operands.batch_shape), -1)
+    if index is None:
+        y = multiply(x, w, bias, product.of_rows())
+    else:
+        y = multiply(x, take_matrices(w, index), bias, product.of_rows())
+        found = lax.broadcast_in_dim(is_in_range(index, w), y.shape, range(index.ndim - 1))
+        y = jnp.where(found, y, 0)
+    return product.finish(y.reshape(shape)) if product.window else y.reshape(shape)
+
+
+def is_in_range(index: jax.Array, w: Matrices) -> jax.Array:
+    sizes = lax.broadcast_to_rank(jnp.array(w.shape[: index.shape[-1]]), index.ndim)
+    return ((index >= 0) & (index < sizes)).all(-1)
+
+
+def take_matrices(w: PyTree, index: jax.Array) -> PyTree:
+    """What `index[*lookups, k]` takes from the first `k` axes of each leaf, clipped to them."""
+    lookups = index.shape[:-1]
+    if math.prod(lookups) != 1:
+        return jax.tree.map(lambda a: a.at[jnp.unstack(index, axis=-1)].get(mode="clip"), w)
+
+    def take_one(leaf: jax.Array) -> jax.Array:
+        for position in jnp.unstack(index.reshape(-1)):
+            leaf = lax.dynamic_index_in_dim(leaf, position, keepdims=False)
+        return leaf.reshape((*lookups, *leaf.shape))
+
+    return jax.tree.map(take_one, w)
+
+
+def flat_stack(w: PyTree) -> PyTree:
+    """`[matrices, channels, depth]`."""
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, w.ndim - 2), w)
+
+
+def flat_index(index: jax.Array, w: Matrices) -> jax.Array:
+    """Which matrix of `flat_stack(w)` each part of `x` meets. -1 stands for none."""
+    count = index.shape[-1]
+    stack, batch = w.shape[:count], math.prod(w.shape[count:-2])
+    first = batch * jnp.ravel_multi_index(jnp.unstack(index, axis=-1), stack, mode="clip")
+    matrices = first.reshape(-1, 1) + jnp.arange(batch)[None]
+    return jnp.where(is_in_range(index, w).reshape(-1, 1), matrices, -1).ravel().astype(jnp.int32)
+
+
+def flat_bounds(operands: Operands) -> jax.Array:
+    """The bounds, counted in the rows that `x` has when all but its last axis are flattened."""
+    assert operands.bounds is not None
+    first, *others = operands.x.shape[:-1]
+    return jnp.clip(operands.bounds, 0, first) * math.prod(others)

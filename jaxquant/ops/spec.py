@@ -1,0 +1,78 @@
+"""`Spec`: what one product computes, and how a caller's options and axes come to one."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes
+from jaxquant.kernels import dispatch
+from jaxquant.kernels.device import current_device
+from jaxquant.kernels.interface import Compute, Epilogue, Product
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec(Product):
+    """A `Product` of a weight as the caller holds it, and not yet flattened to matrices."""
+
+    request: dispatch.Request
+    batch: tuple[int, ...] = ()  # The axes of the weight that stack matrices, indexed ones first.
+    # What a backward pass rounds the cotangent to. By default, the result's dtype.
+    gradient_dtype: np.dtype | None = None
+    label: str | None = None  # The weight's path, for `explain`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options that the operations and `quantized` share."""
+
+    compute: Compute
+    request: dispatch.Request
+
+
+def check_options(compute: Compute, backend: str) -> None:
+    if not (compute is None or (isinstance(compute, str) and compute == "int8")):
+        raise ValueError(f"compute={compute!r} is not allowed; use None or 'int8'.")
+    dispatch.resolve(backend)
+
+
+def checked_options(compute: Compute, backend: str) -> Options:
+    """Also reads the environment and the device, so call it at trace time."""
+    check_options(compute, backend)
+    return Options(compute, dispatch.Request(dispatch.resolve(backend), current_device()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """The axes of a weight, in the order in which the kernels flatten them."""
+
+    batch: tuple[int, ...]
+    inner: tuple[int, ...]
+    outer: tuple[int, ...]
+    transposed: bool  # The channels are contracted, and not the axes that groups run along.
+
+    def spec(self, options: Options, epilogue: Epilogue) -> Spec:
+        """int8 compute needs groups that run along the contracted axes, and is float otherwise."""
+        return Spec(
+            transposed=self.transposed,
+            compute=None if self.transposed else options.compute,
+            epilogue=epilogue,
+            request=options.request,
+            batch=self.batch,
+        )
+
+
+def plan(q: QArray, contracted: Collection[int], batch: Collection[int]) -> Contraction | None:
+    """Returns None unless `contracted` is exactly the grouped axes, or exactly the channels."""
+    grouped = grouped_axes(q)
+    if any(axis in batch for axis in grouped):
+        return None
+    channels = tuple(axis for axis in kept_axes(q) if axis not in batch)
+
+    def longer_than_one(axes: Collection[int]) -> set[int]:
+        return {axis for axis in axes if q.shape[axis] != 1}
+
+    for inner, outer, transposed in ((grouped, channels, False), (channels, grouped, True)):
+        if longer_than_one(inner) == longer_than_one(contracted):
+            return Contraction(tuple(sorted(batch)), inner, outer, transposed)
+    return None

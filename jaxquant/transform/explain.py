@@ -1,0 +1,218 @@
+"""`explain`: which kernel each use of each weight runs on, or why it has none."""
+
+import collections
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxquant.compat import open_jaxpr
+from jaxquant.formats.qarray import QArray
+from jaxquant.formats.trees import path_name
+from jaxquant.kernels.interface import Compute
+from jaxquant.ops import explain as one_product
+from jaxquant.ops.product import kernel_types, operands_of, product_p
+from jaxquant.ops.spec import checked_options
+from jaxquant.transform.adapted import Adapted
+from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.quantized import as_operand
+from jaxquant.transform.rules import LOOKUP
+from jaxquant.transform.tracing import is_array, split_arrays, stands_for_array, trace
+from jaxquant.transform.weight import DEQUANTIZED, values_of
+
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+
+
+def explain(x: Any, q: Any, *args: Any, compute: Compute = None, backend: str = "auto") -> str:
+    """Says which kernels would run, and why. It runs nothing.
+
+    `explain(fn, qparams, *args)` traces `quantized(fn)(qparams, *args)`. It gives a line for each
+    use of each weight, with its path, its shape, and its kernel or the operation that forces it to
+    be dequantized. Layers that differ only in their number share a line. The last line gives the
+    share of all multiply-adds that run on kernels, counting a `while` loop's body once.
+
+    `explain(x, q)` does the same for `matmul(x, q)` alone, or for `dense` if `q` is a float array.
+
+    Args:
+      x: a function, or the first operand of one product.
+      q: the function's first argument, or the second operand.
+      *args: the function's other arguments. Any array may be a `ShapeDtypeStruct`.
+      compute: as in `quantized`.
+      backend: as in `quantized`.
+
+    Example:
+      >>> apply = lambda params, x: x @ params["up"] @ jnp.tanh(params["down"])
+      >>> qparams = {name: jq.quantize(jnp.ones((64, 64)), "int4") for name in ("up", "down")}
+      >>> print(jq.explain(apply, qparams, jnp.ones(64), backend="jnp"))
+      down  64x64  dequantized for tanh
+      up    64x64  jnp (fused GEMV, float compute), because it was asked for by name
+      50.0% of the 8,192 multiply-adds run on kernels. The rest are float products.
+    """
+    if callable(x):
+        return _explain_function(x, q, args, compute, backend)
+    if args:
+        raise TypeError(
+            f"explain takes a function and its arguments, or two operands, but got a "
+            f"{type(x).__name__} and {1 + len(args)} more arguments."
+        )
+    return one_product.explain(x, q, compute=compute, backend=backend)
+
+
+def _explain_function(
+    fn: Callable[..., Any], params: Any, args: Sequence[Any], compute: Compute, backend: str
+) -> str:
+    options, traced = checked_options(compute, backend), trace(fn, (params, *args), {})
+    paths = _paths(params, "") + [p for i, a in enumerate(args, 1) for p in _paths(a, f"arg{i}")]
+
+    def run(arrays: list[Any]) -> list[Any]:
+        operands = [as_operand(a, options, label=str(i)) for i, a in enumerate(arrays)]
+        return [values_of(y, "being returned") for y in evaluate(traced.jaxpr, operands)]
+
+    jaxpr = jax.make_jaxpr(run)(traced.arrays)
+    uses = collections.defaultdict(list)
+    for eqn in _equations(jaxpr):
+        if found := _use_in(eqn, traced.arrays):
+            uses[found[0]].append(found[1])
+
+    lines = []
+    for i, (path, array) in enumerate(zip(paths, traced.arrays, strict=True)):
+        shape = "x".join(map(str, array.shape))
+        if _is_quantized(array):
+            lines += [_Line(path, shape, use) for use in dict.fromkeys(uses[i] or ["not used"])]
+        elif i < len(split_arrays(params)[0]) and len(array.shape) >= 2:
+            lines.append(_Line(path, shape, "not quantized"))
+    on_kernels, total = _multiply_adds(jaxpr)
+    return "\n".join([*_table(_folded(lines)), _summary(on_kernels, total)])
+
+
+def _paths(tree: Any, prefix: str) -> list[str]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=stands_for_array)
+    names = ([prefix, path_name(path)] for path, leaf in leaves if is_array(leaf))
+    return ["/".join(filter(None, parts)) or "params" for parts in names]
+
+
+def _is_quantized(array: Any) -> bool:
+    return isinstance(array.base if isinstance(array, Adapted) else array, QArray)
+
+
+def _inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
+    return [] if eqn.primitive is product_p else list(jaxprs_in_params(eqn.params))
+
+
+def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in _inner_jaxprs(eqn):
+            yield from _equations(inner)
+
+
+def _use_in(eqn: JaxprEqn, arrays: Sequence[Any]) -> tuple[int, str] | None:
+    """Which array an equation uses as a weight, if any, and how."""
+    if eqn.primitive is product_p and (label := eqn.params["spec"].label):
+        weight = arrays[int(label)]
+        stored = None if eqn.params["is_one_shard"] else jax.tree.leaves(weight)[0]
+        return int(label), one_product.describe_product(
+            operands_of(eqn), eqn.params["spec"], stored
+        )
+    if eqn.primitive.name != "name" or not eqn.params["name"].startswith(DEQUANTIZED):
+        return None
+    label, use = json.loads(eqn.params["name"].removeprefix(DEQUANTIZED))
+    if use == LOOKUP:
+        return int(label), "lookup, which decodes only the rows that it takes"
+    if use in _PRODUCTS:
+        use += ", which no kernel can compute from groups along these axes"
+    return int(label), f"dequantized for {use}"
+
+
+def _multiply_adds(jaxpr: Any) -> tuple[int, int]:
+    """Those that run on kernels, and all of them."""
+    on_kernels = total = 0
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        counts = list(map(_multiply_adds, _inner_jaxprs(eqn))) or [_own_multiply_adds(eqn)]
+        if eqn.primitive.name == "cond":
+            counts = [max(counts, key=lambda count: count[1])]
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        if eqn.primitive.name == "shard_map":
+            repeats = math.prod(
+                eqn.params["mesh"].shape[a] for a in eqn.params["newly_manual_axes"]
+            )
+        on_kernels += repeats * sum(count[0] for count in counts)
+        total += repeats * sum(count[1] for count in counts)
+    return on_kernels, total
+
+
+def _own_multiply_adds(eqn: JaxprEqn) -> tuple[int, int]:
+    if eqn.primitive is product_p:
+        spec, types = eqn.params["spec"], kernel_types(operands_of(eqn), eqn.params["spec"])
+        count = math.prod(spec.rows_shape(types.x)) * spec.outer(types.w)
+        return count * isinstance(types.w, QArray), count
+    if eqn.primitive.name not in _PRODUCTS:
+        return 0, 0
+    avals: list[Any] = [var.aval for var in (eqn.invars[1], *eqn.outvars)]
+    right, result = avals
+    if eqn.primitive.name == "conv_general_dilated":
+        contracted = eqn.params["dimension_numbers"].rhs_spec[1:]
+    elif eqn.primitive.name == "dot_general":
+        contracted = eqn.params["dimension_numbers"][0][1]
+    else:
+        contracted = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1]
+    return 0, result.size * math.prod(right.shape[axis] for axis in contracted)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Line:
+    path: str
+    shape: str
+    use: str
+
+
+def _folded(lines: Sequence[_Line]) -> list[_Line]:
+    """Joins the lines whose paths differ only in their numbers, as in `layers/{0-29}/q`."""
+    alike = collections.defaultdict(list)
+    for line in lines:
+        pieces = re.split(r"(\d+)", line.path)
+        alike[tuple(pieces[::2]), line.shape, line.use].append(pieces)
+    folded = []
+    for (_, shape, use), paths in alike.items():
+        choices = [list(dict.fromkeys(column)) for column in zip(*paths, strict=True)]
+        if math.prod(map(len, choices)) == len(paths):
+            folded.append(_Line("".join(map(_alternatives, choices)), shape, use))
+        else:  # Not every combination of the numbers exists, so only the first is folded.
+            first = next(i for i, choice in enumerate(choices) if len(choice) > 1)
+            by_rest = collections.defaultdict(list)
+            for path in paths:
+                by_rest["".join(path[:first]), "".join(path[first + 1 :])].append(path[first])
+            for (start, end), numbers in by_rest.items():
+                folded.append(_Line(start + _alternatives(numbers) + end, shape, use))
+    return folded
+
+
+def _alternatives(choices: Sequence[str]) -> str:
+    """One piece of a path as it is, or several numbers as ranges, such as `{0-3,7}`."""
+    if len(choices) == 1:
+        return choices[0]
+    runs: list[list[str]] = []
+    for number in sorted(choices, key=int):
+        if runs and int(runs[-1][-1]) == int(number) - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return "{" + ",".join("-".join(run) for run in runs) + "}"
+
+
+def _table(lines: Sequence[_Line]) -> list[str]:
+    paths = max((len(line.path) for line in lines), default=0)
+    shapes = max((len(line.shape) for line in lines), default=0)
+    return [f"{line.path:{paths}}  {line.shape:{shapes}}  {line.use}" for line in lines]
+
+
+def _summary(on_kernels: int, total: int) -> str:
+    if on_kernels == total:
+        return f"All {total:,} multiply-adds run on kernels." if total else "It has no products."
+    share = math.floor(1000 * on_kernels / total) / 10  # Rounded down, so that it never says 100.
+    return f"{share}% of the {total:,} multiply-adds run on kernels. The rest are float products."
