@@ -14,6 +14,9 @@ from harness.reference import FORMATS, assert_close, f64
 from tests import programs
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import assert_trees_close
+from tests.transform.test_convolutions import CONVOLUTIONS
+from tests.transform.test_experts import EXPERTS
+from tests.transform.test_joined import JOINED
 from tests.transform.test_nested import NESTED, scan_layers
 from tests.transform.test_products import PRODUCTS
 
@@ -65,11 +68,14 @@ def check(fn, w, x, normal, kernels=None):
     "name",
     [
         *("plain", "weight first", "shuffled inputs", "shuffled outputs", "merged inputs"),
-        *("stack of stacks", "inner index", "split outputs", "routed experts", "inner gradient"),
+        *("stack of stacks", "inner index", "split outputs", "inner gradient"),
+        *("routed", "take", "down", "ragged", "ragged in a scan"),
+        *("strided", "channels first", "fused", "joined inputs"),
     ],
 )
+@pytest.mark.sweep
 def test_products_never_form_the_sum(name, normal):
-    fn, w_shape, x_shape, _, kernels = PRODUCTS[name]
+    fn, w_shape, x_shape, _, kernels = (PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED)[name]
     w, x = normal(*w_shape) / 6, normal(*x_shape)
     check(fn, jq.quantize_params(fn, w, x, format=FORMATS[3]), x, normal, kernels)
 

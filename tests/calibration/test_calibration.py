@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from jax.sharding import AxisType
 
 import jaxquant as jq
@@ -18,6 +17,9 @@ from jaxquant.calibration.moments import input_moments
 from jaxquant.formats.gptq import compensated_levels
 from jaxquant.transform.tracing import trace
 from tests.transform import test_sharded_model as sharded
+from tests.transform.test_convolutions import CONVOLUTIONS
+from tests.transform.test_experts import EXPERTS
+from tests.transform.test_joined import JOINED
 from tests.transform.test_nested import NESTED, layer, scan_layers
 from tests.transform.test_products import PRODUCTS
 
@@ -89,7 +91,7 @@ def test_a_nan_weight_spoils_only_its_group(correlated, normal):
 
 
 def moments_of(fn, w, *batches, full=True):
-    use = find_uses(trace(fn, (w, batches[0]), {}), [0])
+    use, _ = find_uses(trace(fn, (w, batches[0]), {}), [0])
     ((_, found),) = input_moments(fn, w, [(x,) for x in batches], use, full)
     return found, use[0]
 
@@ -107,30 +109,19 @@ def assert_moments_give_the_output(fn, w, x):
     "name",
     [
         *("plain", "transposed", "weight first", "vmapped", "merged inputs", "shuffled inputs"),
-        *("Fortran order", "unit axes", "traced index", "stack of stacks", "routed experts"),
-        "vmapped routing",
+        *("Fortran order", "unit axes", "traced index", "stack of stacks"),
+        *("routed", "vmapped routing", "take", "ragged", "ragged in a scan"),
+        *("strided", "channels first", "transposed convolution", "fused"),
     ],
 )
 def test_inputs_are_collected_in_the_stored_order(name, normal):
-    fn, w_shape, x_shape, *_ = PRODUCTS[name]
-    x = normal(*x_shape) if "rout" not in name else normal(9, 40)  # More tokens than experts.
-    assert_moments_give_the_output(fn, normal(*w_shape), x)
+    fn, w_shape, x_shape, *_ = (PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED)[name]
+    assert_moments_give_the_output(fn, normal(*w_shape), normal(*x_shape))
 
 
 def test_each_expert_has_its_own_inputs(normal):
     experts = functools.partial(jnp.einsum, "ekn,tek->ten")
     assert_moments_give_the_output(experts, normal(3, 40, 6), normal(5, 3, 40))
-
-
-@pytest.mark.parametrize(
-    ("layout", "w_shape"),
-    [(("NHWC", "HWIO", "NHWC"), (3, 2, 4, 5)), (("NCHW", "OIWH", "CNHW"), (5, 4, 3, 2))],
-)
-def test_a_convolutions_inputs_are_its_patches(layout, w_shape, normal):
-    def convolve(w, x):
-        return lax.conv_general_dilated(x, w, (2, 1), "SAME", None, (1, 2), layout)
-
-    assert_moments_give_the_output(convolve, normal(*w_shape), normal(2, 4, 7, 4))
 
 
 @pytest.mark.parametrize("full", [True, False])

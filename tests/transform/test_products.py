@@ -44,14 +44,6 @@ PRODUCTS = {
     "inner index": (lambda w, x: x @ w[:, 1], (40, 3, 6), (3, 40), 0, 1),
     "some outputs": (lambda w, x: x @ w[:, 1:8:2], (40, 9), (3, 40), 0, 1),
     "split outputs": (lambda w, x: [x @ p for p in jnp.split(w, 3, 1)], (40, 9), (3, 40), 0, 3),
-    "routed experts": (
-        lambda w, x: jnp.einsum("tk,tkn->tn", x, w[x[:, :4].argmax(-1)]),
-        *((4, 40, 6), (3, 40), 1, 1),
-    ),
-    "vmapped routing": (
-        lambda w, x: jax.vmap(lambda v: v @ w[v[:4].argmax()])(x),
-        *((4, 40, 6), (3, 40), 1, 1),
-    ),
     "identities": (
         lambda w, x: x @ checkpoint_name(lax.stop_gradient(jax.device_put(w.copy())), "w"),
         *((40, 6), (3, 40), 0, 1),
@@ -195,6 +187,21 @@ def test_a_tied_table_is_stored_once(normal):
     assert (qparams["table"].axis, qparams["table"].bits_per_weight) == (1, 4.5)
 
 
+@pytest.mark.parametrize("name", ["index", "fill", "columns"])
+def test_an_untied_table_is_quantized_only_when_asked_for(name, normal):
+    def fn(params, ids):
+        return LOOKUPS[name](params["table"], ids).sum(), x @ params["head"]
+
+    params = {"table": normal(50, 64), "head": normal(64, 50)}
+    x, ids = normal(2, 64), np.array([[1, 49, 50]])
+    quantize = functools.partial(jq.quantize_params, fn, params, ids)
+    assert quantize(format="int4")["table"] is params["table"]
+    qparams = quantize(format="int4", embeddings=True, method="gptq", calibration=[(ids,)])
+    want = jq.quantize(params["table"], "int4", axis=1, method="search")
+    chex.assert_trees_all_equal(qparams["table"], want)
+    assert_runs(fn, qparams, ids, kernels=1, dequantizes=1, grad=False)
+
+
 OTHER_USES = {
     "elementwise": lambda w, x: x @ (w * 2),
     "lookup along the groups": lambda w, x: x[:, :6] * w[jnp.array([1, 2, 39])],
@@ -211,18 +218,6 @@ OTHER_USES = {
 def test_any_other_use_dequantizes(name, normal):
     q = jq.quantize(normal(40, 6), DOUBLE)
     assert_runs(OTHER_USES[name], q, normal(3, 40), kernels=0, dequantizes=1)
-
-
-def test_a_convolution_keeps_no_float_kernel_for_its_gradient(normal):
-    def fn(w, x):
-        return lax.conv_general_dilated(
-            x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-
-    x = normal(1, 4, 4, 8)
-    q = quantize_and_check(fn, normal(3, 3, 8, 16) / 8, x, kernels=0, dequantizes=1)
-    assert q.axis == (0, 1, 2)
-    assert max(a.size for a in programs.residuals(lambda x: jq.quantized(fn)(q, x), x)) < q.size
 
 
 class TestOuterTransformations(chex.TestCase):

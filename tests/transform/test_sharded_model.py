@@ -14,6 +14,7 @@ from harness import reference
 from harness.reference import assert_close
 from tests import programs
 from tests.formats.test_sharding import assert_placed, assert_same_leaves, make_mesh, slow
+from tests.transform.checks import as_floats, assert_trees_close
 
 SPECS = {"up": P(None, "model"), "bias": P("model"), "down": P("model", None)}
 ROWS = P("data", None)
@@ -93,3 +94,36 @@ def test_quantize_params_names_the_leaf_that_it_replicates(normal):
     with pytest.warns(UserWarning, match="codes of 'w' are replicated") as caught:
         jq.quantize_params(lambda params, x: x @ params["w"], params, normal(576), format="int4")
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def fsdp_step(rows, fmt, normal):
+    """The gradients of LoRA factors, when one axis shards both the weights and the batch."""
+
+    def apply(params, x):
+        for up, down in params:
+            x += jnp.tanh(x @ up) @ down
+        return x
+
+    def gradient(adapters, params, x):
+        model = jq.quantized(apply)
+        return jax.grad(lambda a: jnp.square(model(jq.lora.attach(params, a), x)).mean())(adapters)
+
+    params = [(normal(256, 512) / 16, normal(512, 256) / 23) for _ in range(2)]
+    x, by_rows = normal(rows, 256), NamedSharding(make_mesh(), P("model"))
+    qparams = jq.quantize_params(apply, params, x, format=fmt)
+    adapters = jq.lora.init(jax.random.key(0), qparams, rank=1)
+    want = jax.jit(gradient)(adapters, as_floats(qparams), x)
+    placed = jax.device_put((qparams, x), (jq.shardings(qparams, by_rows), by_rows))
+    assert_trees_close(jax.jit(gradient)(adapters, *placed), want, 1e-4)
+    return programs.moved_bytes(gradient, adapters, *placed), qparams
+
+
+@pytest.mark.parametrize("fmt", ["nf4", "int3"])  # Only the jnp back end takes int3.
+def test_fsdp_gathers_the_packed_weights_for_a_large_batch(fmt, normal):
+    moved, qparams = fsdp_step(4096, fmt, normal)
+    assert moved < 2.1 * sum(leaf.nbytes for leaf in jax.tree.leaves(qparams))
+
+
+def test_fsdp_moves_the_activations_of_a_small_batch(normal):
+    moved, qparams = fsdp_step(4, "nf4", normal)
+    assert moved < 0.5 * sum(leaf.nbytes for leaf in jax.tree.leaves(qparams))
