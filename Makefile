@@ -10,19 +10,37 @@ OUT ?= build/gpu-check
 BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/kernels/native
 ASAN := build/asan
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-interpreted test-slow test-asan lint bench notebooks compile compile-gpu compile-tpu gpu-check
+.PHONY: demo test test-sweeps test-core test-interpreted test-slow test-asan
+.PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
 
-# Sweeps are sampled to save time. ARGS=--sweep-stride=1 runs every case, as CI does.
-test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n 2 --sweep-stride=3 $(ARGS)
+# Tests spend their time compiling small programs that run once. Spreading that over threads does
+# not pay, and in the quick runs neither does optimizing the machine code.
+ONE_THREAD := --xla_cpu_parallel_codegen_split_count=1
+OPTIMIZED := XLA_FLAGS="$(ONE_THREAD)"
+QUICK := XLA_FLAGS="$(ONE_THREAD) --xla_backend_optimization_level=0"
+PYTEST := $(BIN)/python -m pytest -q -n 2
+# A prime, so that the sample does not always fall on the same back end or format.
+SAMPLE := --sweep-stride=5
 
-# The kernels' suite, in Pallas's interpreters. Optimizing their one-off programs would not pay.
+test: $(VENV)/installed-test
+	$(QUICK) $(PYTEST) $(SAMPLE) $(ARGS)
+
+test-sweeps: $(VENV)/installed-test
+	$(OPTIMIZED) $(PYTEST) -m 'sweep and not slow and not interpreted' $(ARGS)
+
+# Needs no Flax, so a new environment gets the newest JAX even while Flax lags behind it.
+test-core: $(VENV)/installed-test-core
+	$(OPTIMIZED) $(PYTEST) $(SAMPLE) tests/formats tests/kernels tests/ops tests/transform \
+	    tests/optim/test_adamw.py --ignore tests/transform/test_frameworks.py $(ARGS)
+
+# The kernels' suite, in Pallas's interpreters.
 test-interpreted: $(VENV)/installed-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -q -n 2 -m interpreted $(ARGS)
+	$(QUICK) $(PYTEST) -m interpreted $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
@@ -31,13 +49,14 @@ test-slow: $(VENV)/installed-test
 test-asan: $(VENV)/installed-test
 	rm -rf $(ASAN) && mkdir -p $(ASAN) && cp -R jaxquant harness tests pyproject.toml $(ASAN)
 	rm -f $(ASAN)/$(NATIVE)/*.so
-	g++ -std=c++17 -O1 -g1 -shared -fPIC -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
-	    -fsanitize=address,undefined -fno-sanitize-recover=all \
-	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')" \
-	    $(NATIVE)/*.cc -o $(ASAN)/$(NATIVE)/_kernel.so
+	cd $(ASAN)/$(NATIVE) && ls *.cc | xargs -P 2 -n 1 g++ -c -std=c++17 -O1 -g1 -fPIC $(SANITIZERS) \
+	    -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
+	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+	cd $(ASAN)/$(NATIVE) && g++ -shared $(SANITIZERS) *.o -o _kernel.so
 	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	    $(BIN)/python -m pytest -q -n 2 --capture=sys --require-native tests/kernels tests/ops/test_matmul.py \
+	    $(QUICK) $(PYTEST) --capture=sys --require-native tests/kernels tests/ops/test_matmul.py \
+	    tests/transform/test_experts.py tests/transform/test_convolutions.py \
 	    -k 'native and not temporaries' $(ARGS)
 
 lint: $(VENV)/installed-lint
@@ -84,7 +103,12 @@ ZIG = $$($(BIN)/python -c 'import ziglang; print(ziglang.__path__[0])')/zig
 GET_COMPILER = $(BIN)/pip install -q ziglang && export CC="$(ZIG) cc -mcpu=baseline" CXX="$(ZIG) c++ -mcpu=baseline" ;
 endif
 
-$(VENV)/installed-%: pyproject.toml setup.py $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) | $(VENV)/pyvenv.cfg
-	@echo "Installing jaxquant[$*] into $(VENV) and building its kernel, which takes a minute or two."
-	@$(GET_COMPILER) $(BIN)/pip install -q -e '.[$*]' $(PINS)
+$(VENV)/built: pyproject.toml setup.py $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) | $(VENV)/pyvenv.cfg
+	@echo "Installing jaxquant into $(VENV) and building its kernel, which takes a minute or two."
+	@$(GET_COMPILER) $(BIN)/pip install -q --no-deps -e .
+	@touch $@
+
+# pip finds jaxquant installed, and adds only what the extra needs.
+$(VENV)/installed-%: $(VENV)/built
+	@$(BIN)/pip install -q 'jaxquant[$*]' $(PINS)
 	@touch $@

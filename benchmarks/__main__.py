@@ -15,6 +15,8 @@ PARTS = {
     "sweep": (),
     "model": ("gguf",),
     "stacks": (),
+    "uses": (),
+    "fsdp": (),
     "finetuning": ("text", "held_out"),
     "bert": ("held_out",),
     "elementwise": (),

@@ -1,1 +1,1 @@
-"""What the tests, checks and benchmarks share: the float64 reference and the GPU variants."""
+"""What the tests, checks and benchmarks share: references, variants, and views of programs."""

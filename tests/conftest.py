@@ -1,5 +1,4 @@
 import collections
-import itertools
 
 import jax
 import numpy as np
@@ -24,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sweep-stride", type=int, default=1, metavar="N", help="run every Nth case of a sweep"
     )
+    parser.addoption("--sweep-start", type=int, default=0, help="the first of those cases")
 
 
 def pytest_configure(config):
@@ -45,10 +45,15 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k`, so that only chosen cases count.
 def pytest_collection_modifyitems(config, items):
-    stride, positions = config.getoption("--sweep-stride"), collections.defaultdict(itertools.count)
+    stride, start = config.getoption("--sweep-stride"), config.getoption("--sweep-start")
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    sampled = {item for cases in sweeps.values() for item in cases[start % len(cases) :: stride]}
     kept, dropped = [], []
     for item in items:
-        is_dropped = item.get_closest_marker("sweep") and next(positions[item.function]) % stride
+        is_dropped = item.get_closest_marker("sweep") and item not in sampled
         (dropped if is_dropped else kept).append(item)
     items[:] = kept
     config.hook.pytest_deselected(items=dropped)

@@ -9,9 +9,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close, f64
-from tests import programs
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import assert_trees_close
 from tests.transform.test_convolutions import CONVOLUTIONS
@@ -81,6 +80,7 @@ def test_products_never_form_the_sum(name, normal):
 
 
 @pytest.mark.parametrize("name", ["remat", "cond", "scan of scans", "scan of an inner axis"])
+@pytest.mark.sweep
 def test_inside_control_flow(name, normal):
     fn, shape, kernels = NESTED[name]
     w, x = normal(*shape) / 6, normal(3, 40)
@@ -96,6 +96,7 @@ def tied(w, x):
     [(scan_layers, (3, 40, 40)), (tied, (9, 40)), (lambda w, x: x @ (w * w), (40, 5))],
 )
 @pytest.mark.parametrize("is_float", [False, True])
+@pytest.mark.sweep
 def test_stacks_lookups_and_other_uses_of_any_weight(fn, shape, is_float, normal):
     w = normal(*shape) / 6
     check(fn, w if is_float else jq.quantize(w, "int8", axis=1), normal(3, 40), normal)
@@ -171,6 +172,7 @@ def test_a_step_holds_no_float_copy_of_a_weight(scanned, backend):
 
 @pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.sweep
 def test_a_sharded_model(axis_type, manual, normal):
     mesh = sharded.make_mesh(axis_type)
     params, x = sharded.place(mesh, normal)

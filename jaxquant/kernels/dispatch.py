@@ -193,7 +193,10 @@ def describe(operands: Operands, product: Product, request: Request) -> str:
     name, why = choose(operands, product, request)
     x, w = plain_types(operands, product)
     details = [load(name).describe(x, w, product, request.device)]
-    details.append(f"{product.compute or 'float'} compute")
+    is_xla_convolution = name == "jnp" and product.window and w.ndim == 2
+    details.append(
+        "int8 compute" if product.compute and not is_xla_convolution else "float compute"
+    )
     if product.transposed and is_qarray(w):
         details.append("transposed")
     if product.window:

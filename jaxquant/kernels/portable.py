@@ -27,7 +27,7 @@ from jaxquant.kernels.device import Device
 from jaxquant.kernels.float_sums import float_sums
 from jaxquant.kernels.interface import Matrices, Operands, Product
 from jaxquant.kernels.routed_sums import routed_sums
-from jaxquant.kernels.routing import run_as_plain
+from jaxquant.kernels.routing import run_as_plain, take_matrices
 from jaxquant.kernels.tiles import map_tiles, sum_tiles
 from jaxquant.kernels.window import Window
 
@@ -42,7 +42,7 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
 def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
     if not isinstance(w, QArray):
         return "XLA's matmul"
-    if product.window and w.ndim == 2 and not product.compute:
+    if product.window and w.ndim == 2:
         return "decode, then convolve"
     if device.platform != "cpu":
         return "decode, then dot"
@@ -54,8 +54,9 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         sums = functools.partial(_quantized_sums, product=product)
         return product.finish(routed_sums(sums, operands, product))
     x, w, _, index, _ = operands
-    if product.window and index is None and w.ndim == 2 and not product.compute:
+    if product.window and not operands.batch_shape:
         assert isinstance(w, QArray)
+        w = w if index is None else take_matrices(w, index)
         return product.epilogue(_convolve(x, w, product.window, product.transposed))
     return run_as_plain(_multiply, operands, product)
 
@@ -66,7 +67,10 @@ def _multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Produc
 
 
 def _convolve(x: jax.Array, q: QArray, window: Window, transposed: bool) -> jax.Array:
-    """The patches of an image are larger than the float weight, so the weight is decoded."""
+    """The patches of an image are larger than the float weight, so the weight is decoded.
+
+    This is always float compute: rounding each patch to int8 would make it several times slower.
+    """
     matrix = merge_groups(decode(q), depth_of(q))
 
     def convolve(dtype: np.dtype) -> jax.Array:

@@ -114,6 +114,7 @@ def assert_moments_give_the_output(fn, w, x):
         *("strided", "channels first", "transposed convolution", "fused"),
     ],
 )
+@pytest.mark.sweep
 def test_inputs_are_collected_in_the_stored_order(name, normal):
     fn, w_shape, x_shape, *_ = (PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED)[name]
     assert_moments_give_the_output(fn, normal(*w_shape), normal(*x_shape))
@@ -136,6 +137,7 @@ def test_each_scanned_layer_has_its_own_inputs(full, normal):
 
 
 @pytest.mark.parametrize("name", sorted(NESTED.keys() - {"cond"}))  # That uses it both ways.
+@pytest.mark.sweep
 def test_inputs_are_collected_inside_control_flow(name, normal):
     fn, shape, _ = NESTED[name]
     x = np.abs(normal(3, 40))
@@ -161,6 +163,7 @@ def test_a_large_model_is_calibrated_in_parts(monkeypatch, normal):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.sweep
 def test_a_sharded_model(axis_type, normal):
     mesh = sharded.make_mesh(axis_type)
     params, x = sharded.place(mesh, normal)

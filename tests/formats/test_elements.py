@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
 from jaxquant.formats.elements import ELEMENTS
-from tests import programs
 
 NEWER = TABLE_FORMATS + JNP_FORMATS
 every_format = pytest.mark.parametrize("fmt", NEWER, ids=str)

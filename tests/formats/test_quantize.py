@@ -136,6 +136,7 @@ def test_a_short_last_group_or_block_is_as_accurate(shape, fmt, tail, normal):
 
 @every_format
 @pytest.mark.parametrize("magnitude", [1e-30, 1e30])
+@pytest.mark.sweep
 def test_extreme_magnitudes(fmt, magnitude, normal):
     w = normal(576, 12)
     decoded = round_trip(w * np.float32(magnitude), fmt)

@@ -46,6 +46,7 @@ def lowered_for_tpu(fn, *args):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_several_blocks(fmt, rows, depth, channels, compute, scaled, interpreted, normal):
     x, q = normal(rows, depth), jq.quantize(normal(depth, channels), fmt)
     assert f"scaling the {scaled}" in jq.explain(x, q, compute=compute, backend="pallas_tpu")

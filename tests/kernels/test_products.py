@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close, f64
 from jaxquant import Format
-from tests import programs
 
 every_format = pytest.mark.parametrize("fmt", FORMATS, ids=str)
 both_computes = pytest.mark.parametrize("compute", [None, "int8"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from harness import programs
 from harness.reference import assert_close, f64
-from tests import programs
 
 SHAPES = [(1, 1, 1, 1), (3, 5, 70, 24), (9, 70, 64, 131), (2, 130, 200, 264)]
 

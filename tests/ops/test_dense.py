@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import ACTIVATIONS, FORMATS, assert_close, f64
-from tests import programs
 
 HALF = 1e-3  # Float16's rounding of a result.
 

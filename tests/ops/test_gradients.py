@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close, f64
-from tests import programs
 
 FLOAT_LEAVES = ("scales", "offsets", "block_scales", "centre")
 

@@ -40,6 +40,7 @@ def test_shapes_follow_numpy(left, right, backend, normal):
     "options", [{"axis": 0}, {"axis": 2}, {"axis": (1, 2)}, {"axis": 1, "batch_dims": 0}], ids=str
 )
 @pytest.mark.parametrize("fmt", [FORMATS[4], FORMATS[7]], ids=str)
+@pytest.mark.sweep
 def test_any_quantized_axis_gives_the_right_product(fmt, options, normal):
     x, q = normal(5, 40), jq.quantize(normal(3, 40, 6), fmt, **options)
     assert_close(x @ q, x @ reference.decode(q))

@@ -8,10 +8,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
 from jaxquant.formats.sharding import leaf_specs
-from tests import programs
 
 SPECS = [P(None, "model"), P("model", None), P("data", "model")]
 

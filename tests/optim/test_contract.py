@@ -73,6 +73,7 @@ def types(tree):
     return list(map(jax.typeof, jax.tree.leaves(tree)))
 
 
+@pytest.mark.sweep
 def test_mixed_dtypes_under_scan(tx, params, assert_moved):
     got, state = run(tx, params, ones(params, 4))
     assert_moved(got, 4)
@@ -80,6 +81,7 @@ def test_mixed_dtypes_under_scan(tx, params, assert_moved):
     assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, params)
 
 
+@pytest.mark.sweep
 def test_donation(tx, params, assert_moved):
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
     params = jax.tree.map(lambda a: a.astype(a.dtype) + 0, params)
@@ -89,6 +91,7 @@ def test_donation(tx, params, assert_moved):
     assert_moved(params, 2)
 
 
+@pytest.mark.sweep
 def test_chain_and_extra_arguments(tx, params, assert_moved):
     def update(updates, state, params=None, *, sign, note):
         return jax.tree.map(lambda u: sign * u, updates), state
@@ -103,6 +106,7 @@ def test_chain_and_extra_arguments(tx, params, assert_moved):
     assert_moved(train(*train(params, chained.init(params), -1.0), -1.0)[0], 2)
 
 
+@pytest.mark.sweep
 def test_partition_and_masked(tx, params, assert_moved):
     masked = optax.masked(tx, {"big": True, "half": True, "wide": False})
     labels = {"big": "ours", "half": "theirs", "wide": "ours"}
@@ -114,10 +118,12 @@ def test_partition_and_masked(tx, params, assert_moved):
         assert optim.metrics(state)["grads_finite"]
 
 
+@pytest.mark.sweep
 def test_an_outer_multi_steps_on_finite_gradients(tx, params, assert_moved):
     assert_moved(run(optax.MultiSteps(tx, 3), params, ones(params, 6))[0], 2)
 
 
+@pytest.mark.sweep
 def test_inject_hyperparams(variant, params, assert_moved):
     tx = optax.inject_hyperparams(VARIANTS[variant], hyperparam_dtype=jnp.float32)(1.0)
     state = tx.init(params)
@@ -190,6 +196,7 @@ def test_equinox_none_leaves(tx, params, assert_moved):
     assert (model["count"], model["rate"]) == (3, 0.5)
 
 
+@pytest.mark.sweep
 def test_saving_and_restoring_changes_no_bit(tx, params, normal, tmp_path):
     grads = [jax.tree.map(lambda a: jnp.asarray(normal(*a.shape)), params) for _ in range(6)]
     train = jax.jit(lambda carry, g: step(tx, *carry, g))

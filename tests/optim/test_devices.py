@@ -15,9 +15,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
+from harness import programs
 from harness.reference import f64
 from jaxquant.optim import adamw, metrics
-from tests import programs
 from tests.optim.training import adamw_in_float64, assert_same_bits, step
 
 LEAN = {"rounding": "stochastic", "moments": "int8"}

@@ -24,6 +24,7 @@ SHAPES = [(4096,), (33, 256), (100, 75), (3, 3, 16, 64), (5000, 1)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.sweep
 def test_8_bit_moments_are_qarrays_of_roots(shape, normal):
     g, tx = normal(*shape), scale_by_adam(moments="int8")
     update, state = jax.jit(tx.update)(g, tx.init(g))

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from harness import reference
-from tests import programs
+from harness import programs, reference
 
 
 def is_quantized(leaf):

@@ -9,9 +9,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
-from tests import programs
 from tests.ops.test_sharding import make_mesh
 from tests.transform.checks import (
     as_floats,
@@ -78,13 +77,17 @@ def test_each_kind_reaches_the_kernels(name, backend, normal):
 
 
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[9]], ids=str)
-@pytest.mark.parametrize("size", [3, 20])
-def test_int8_compute_rounds_each_patch(size, fmt, backend, normal):
+@pytest.mark.parametrize("size", [3, 20, 160])
+def test_int8_compute_rounds_each_patch_on_the_native_kernel(size, fmt, backend, normal):
     x, w = normal(1, size, size, 24), normal(3, 3, 24, 20)
     patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3, 24), (1, 2, 3)).reshape(-1, 216)
-    run = jq.quantized(convolution(padding="VALID"), compute="int8", backend=backend)
-    y = jax.jit(run)(jq.quantize(w, fmt, axis=(0, 1, 2)), x)
-    want = reference.int8_product(patches, jq.quantize(w.reshape(216, 20), fmt))
+    fn, options = convolution(padding="VALID"), {"compute": "int8", "backend": backend}
+    q, matrix = jq.quantize(w, fmt, axis=(0, 1, 2)), jq.quantize(w.reshape(216, 20), fmt)
+    is_rounded = backend == "native"
+    assert ("int8 compute" in jq.explain(fn, q, x, **options)) == is_rounded
+    y, want = jax.jit(jq.quantized(fn, **options))(q, x), patches @ reference.decode(matrix)
+    if is_rounded:
+        want = reference.int8_product(patches, matrix)
     assert_close(y, want.reshape(1, size - 2, size - 2, 20))
 
 

@@ -11,9 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
-from tests import programs
 from tests.ops.test_sharding import make_mesh
 from tests.transform.checks import (
     as_floats,

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxquant as jq
-from tests import programs
+from harness import programs
 from tests.transform.checks import as_floats, assert_trees_close, is_quantized, quantize_and_check
 
 TOKENS = np.array([[1, 4, 9, 2], [0, 7, 7, 3]])

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from harness import programs
 from harness.reference import FORMATS
-from tests import programs
 from tests.transform.checks import assert_runs, quantize_and_check
 
 # The parts are slices of one stack, so that these fit the table of products.
@@ -46,6 +46,7 @@ JOINED = {
 
 
 @pytest.mark.parametrize("name", JOINED)
+@pytest.mark.sweep
 def test_each_part_reaches_the_kernels(name, normal):
     fn, w_shape, x_shape, axis, kernels = JOINED[name]
     w, x = normal(*w_shape) / 6, normal(*x_shape)

@@ -12,9 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
-from tests import programs
 from tests.ops.test_sharding import make_mesh, shard
 from tests.transform.checks import as_floats, assert_runs, assert_trees_close, quantize_and_check
 
@@ -74,6 +73,7 @@ NESTED = {
 
 
 @pytest.mark.parametrize("name", NESTED)
+@pytest.mark.sweep
 def test_control_flow(name, normal):
     fn, shape, kernels = NESTED[name]
     quantize_and_check(fn, normal(*shape) / 6, normal(3, 40), format=DOUBLE, kernels=kernels)
@@ -254,6 +254,7 @@ def test_quantized_inside_shard_map(normal):
 @pytest.mark.parametrize(
     "spec", [P("model"), P(None, "model"), P(P.UNCONSTRAINED, "data")], ids=str
 )
+@pytest.mark.sweep
 def test_sharding_constraints(spec, depth, normal):
     sharding = NamedSharding(make_mesh(), spec)
 

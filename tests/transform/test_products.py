@@ -11,9 +11,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
-from tests import programs
 from tests.transform.checks import as_floats, assert_runs, quantize_and_check
 
 DOUBLE = FORMATS[3]
@@ -57,6 +56,7 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sweep
 def test_products_reach_the_kernels(name, normal):
     fn, w_shape, x_shape, axis, kernels = PRODUCTS[name]
     w, x = normal(*w_shape) / 6, normal(*x_shape)
@@ -168,6 +168,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("name", LOOKUPS)
 @pytest.mark.parametrize("fmt", [DOUBLE, FORMATS[11]], ids=str)
+@pytest.mark.sweep
 def test_a_lookup_decodes_only_its_rows(name, fmt, normal):
     q = jq.quantize(normal(4000, 128), fmt, axis=1)
     ids = jnp.array([[0, 3999, -2], [17, 17, 4000]])
@@ -188,6 +189,7 @@ def test_a_tied_table_is_stored_once(normal):
 
 
 @pytest.mark.parametrize("name", ["index", "fill", "columns"])
+@pytest.mark.sweep
 def test_an_untied_table_is_quantized_only_when_asked_for(name, normal):
     def fn(params, ids):
         return LOOKUPS[name](params["table"], ids).sum(), x @ params["head"]

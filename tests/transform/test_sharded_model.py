@@ -10,9 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import assert_close
-from tests import programs
 from tests.formats.test_sharding import assert_placed, assert_same_leaves, make_mesh, slow
 from tests.transform.checks import as_floats, assert_trees_close
 

@@ -9,9 +9,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import reference
+from harness import programs, reference
 from harness.reference import FORMATS, assert_close
-from tests import programs
 from tests.ops.test_sharding import make_mesh
 from tests.transform.checks import as_floats, assert_runs, assert_trees_close
 from tests.transform.test_nested import layer, with_reverse_rule
@@ -42,6 +41,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.sweep
 def test_no_layer_is_copied(name, normal):
     fn, stack, kernels = USES[name]
     q, x = jq.quantize(normal(*stack, 256, 256) / 16, FORMATS[3]), normal(1, 256)

@@ -110,7 +110,7 @@ struct NibbleArithmetic : QuadArithmetic<Int4Codes> {
 // multiply would saturate.
 struct WideArithmetic : IntegerArithmetic {
   static constexpr int kChunkSteps = 16;
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileRows = 5;
   static constexpr int kLatency = 1;
 
   template <class Codes, class F>

@@ -7,13 +7,17 @@ namespace jaxquant::JQ_ISA {
 // Adds the products of one chunk to a tile of Rows x 16.
 template <class Arithmetic, int Rows, class Sum>
 JQ_INLINE void Accumulate(const __m256i* w, const int32_t* x, Sum (&sums)[Rows][2]) {
-#pragma GCC unroll 8
-  for (int64_t step = 0; step < Arithmetic::kChunkSteps; ++step) {
-    const __m256i left = w[2 * step], right = w[2 * step + 1];
-    Unroll<Rows>([&](auto r) JQ_LAMBDA {
-      const __m256i value = Broadcast(x + r * kBlockSteps + step);
-      sums[r][0] = Arithmetic::Accumulate(sums[r][0], left, value);
-      sums[r][1] = Arithmetic::Accumulate(sums[r][1], right, value);
+  // GCC ignores a pragma that asks it to unroll this loop.
+  constexpr int kUnrolled = 8;
+  for (int64_t first = 0; first < Arithmetic::kChunkSteps; first += kUnrolled) {
+    Unroll<kUnrolled>([&](auto i) JQ_LAMBDA {
+      const int64_t step = first + i;
+      const __m256i left = w[2 * step], right = w[2 * step + 1];
+      Unroll<Rows>([&](auto r) JQ_LAMBDA {
+        const __m256i value = Broadcast(x + r * kBlockSteps + step);
+        sums[r][0] = Arithmetic::Accumulate(sums[r][0], left, value);
+        sums[r][1] = Arithmetic::Accumulate(sums[r][1], right, value);
+      });
     });
   }
 }

@@ -3,19 +3,21 @@
 import collections
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxquant import QArray
 from jaxquant.ops.product import operands_of
 
 
-def count_calls(fn, *args):
+def count_calls(fn: Callable[..., Any], *args: Any) -> collections.Counter[str]:
     """How often each primitive, and each jitted function by name, stands in the trace of `fn`."""
     counts = collections.Counter()
 
-    def visit(jaxpr):
+    def visit(jaxpr: Jaxpr) -> None:
         for eqn in jaxpr.eqns:
             name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
             counts[name] += 1
@@ -29,23 +31,23 @@ def count_calls(fn, *args):
     return counts
 
 
-def temporary_bytes(fn, *args):
+def temporary_bytes(fn: Callable[..., Any], *args: Any) -> int:
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def residuals(fn, *args):
+def residuals(fn: Callable[..., Any], *args: Any) -> list[jax.ShapeDtypeStruct]:
     """The arrays that the backward pass of `fn` keeps."""
     return jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args))
 
 
-def moved_dtypes(fn, *args):
+def moved_dtypes(fn: Callable[..., Any], *args: Any) -> set[str]:
     """The dtypes that the compiled program sends between devices, other than to sum them."""
     text = jax.jit(fn).lower(*args).compile().as_text()
     lines = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)[a-z-]*\(", text)
     return {dtype for line in lines for dtype in re.findall(r"(\w+)\[", line)}
 
 
-def moved_bytes(fn, *args):
+def moved_bytes(fn: Callable[..., Any], *args: Any) -> int:
     """The size of what one device receives, over all collectives of the compiled program."""
     text = jax.jit(fn).lower(*args).compile().as_text()
     kinds = "all-gather|all-to-all|collective-permute|all-reduce|reduce-scatter"
