@@ -43,11 +43,13 @@ class Convolution:
 
     def windowed(self, image: jax.Array, order: Sequence[int]) -> tuple[jax.Array, Window]:
         """The padded image as `[batch, feature groups, *a patch's axes in this order]`."""
-        image = image.transpose(self.image_axes)
-        image = image.reshape(
-            image.shape[0], image.shape[1] // self.sizes[0], self.sizes[0], *image.shape[2:]
-        )
-        image = image.transpose(0, 1, *(2 + axis for axis in order))
+        batch, features, *_ = self.image_axes
+        groups = image.shape[features] // self.sizes[0]
+        # XLA would not see that two transposes with a reshape between them move nothing.
+        image = image.transpose(batch, *(self.image_axes[1 + axis] for axis in order))
+        at = 1 + order.index(0)
+        image = image.reshape(*image.shape[:at], groups, self.sizes[0], *image.shape[at + 1 :])
+        image = jnp.moveaxis(image, at, 1)
         padding = [(0, 0, 0), (0, 0, 0), *(self.padding[axis] for axis in order)]
         if any(map(any, padding)):
             image = lax.pad(image, jnp.zeros((), image.dtype), padding)

@@ -80,7 +80,10 @@ class Dot:
         """
         x, given = values_of(self.operand, "a product with another weight"), list(self.given)
         if self.convolution:
-            image, window = self.convolution.windowed(x, range(len(self.convolution.sizes)))
+            order = list(range(len(self.convolution.sizes)))
+            if self.convolution.is_pointwise:  # Any order will do, and this one need not copy.
+                order = [*order[1:], 0]
+            image, window = self.convolution.windowed(x, order)
             x = window.patches(image)
         leading = [] if self.bounds is not None else [self._stored([axis]) for axis in batch]
         absent = [factor for run in leading for factor in run if factor not in given]

@@ -37,10 +37,9 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     x, q, bias, index, bounds = operands
     assert isinstance(q, QArray)
     shape, parts = product.sums_shape(x, q), math.prod(operands.batch_shape)
-    no_floats, no_integers = jnp.zeros(0, jnp.float32), jnp.zeros(0, jnp.int32)
-    matrices = no_integers if index is None else flat_index(index, q)
-    bounds = no_integers if bounds is None else flat_bounds(operands).ravel()
-    positions, runs, run_length, inner = no_integers, no_integers, 0, x.shape[-1]
+    matrices = None if index is None else flat_index(index, q)
+    bounds = None if bounds is None else flat_bounds(operands).ravel()
+    positions, runs, run_length, inner = None, None, 0, x.shape[-1]
     if product.window and not product.transposed:
         positions, runs, run_length = _patch_offsets(product.window)
         inner = math.prod(product.window.image)
@@ -48,16 +47,19 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
 
     element, is_int8 = element_of(q.format), product.compute == "int8"
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
-    leaves = (q.codes, q.scales, q.offsets, q.block_scales, centre)
+    codes, scales, *other_leaves = jax.tree.map(
+        lambda leaf: lax.collapse(leaf, 0, q.ndim - 2),
+        (q.codes, q.scales, q.offsets, q.block_scales, centre),
+    )
+    optional = [*other_leaves, matrices, bounds, positions, runs]
     # Under `shard_map` the result varies as x does, which its type must say.
     result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])
     y = jax.ffi.ffi_call(library.TARGET, jax.typeof(x).update(shape=result_shape, weak_type=False))(
         x,
-        *(no_floats if a is None else lax.collapse(a, 0, q.ndim - 2) for a in leaves),
-        matrices,
-        bounds,
-        positions,
-        runs,
+        codes,
+        scales,
+        *(operand for operand in optional if operand is not None),
+        given=np.int64(sum(1 << i for i, operand in enumerate(optional) if operand is not None)),
         transposed=product.transposed,
         int8=is_int8,
         allow_vnni=library.instructions() != "AVX2",

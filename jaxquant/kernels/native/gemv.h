@@ -82,8 +82,11 @@ void Gemv(const Problem& p, const std::vector<Segment>& segments, const Activati
   const int64_t tasks = CeilDiv(panels, task_panels);
 
   ParallelFor(workers, count * tasks, kBetweenSmallProducts, [&](int64_t task) {
-    const Segment& segment = segments[task / tasks];
+    // Copies, since the originals may share a cache line with what another thread writes.
+    const Segment segment = segments[task / tasks];
     const int64_t matrix = segment.matrix, row = segment.first;
+    float* results[kGemvRows];
+    for (int64_t r = 0; r < segment.rows; ++r) results[r] = p.result(row + r);
     const int64_t first = task % tasks * task_panels * kLanes;
     const int64_t end = std::min(w.channels, first + task_panels * kLanes);
     const Scales scales = Arithmetic::template ScalesFor<Codes>(w, matrix);
@@ -101,7 +104,7 @@ void Gemv(const Problem& p, const std::vector<Segment>& segments, const Activati
         GemvPanel<Arithmetic, kRows>(codes, packed.At(channel), w.row_bytes(), groups, x, row,
                                      total);
         for (int r = 0; r < kRows; ++r) {
-          StoreUpTo(p.result(row + r) + channel, total[r], w.channels - channel);
+          StoreUpTo(results[r] + channel, total[r], w.channels - channel);
         }
       });
     }

@@ -29,6 +29,31 @@ bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape
   return std::equal(dims.begin(), dims.end(), shape.begin(), shape.end());
 }
 
+// The operands that most calls lack. XLA spends time on each one that is passed, even if it is
+// empty, so a mask says which are. The others read as empty.
+class OptionalOperands {
+ public:
+  OptionalOperands(ffi::RemainingArgs given, int64_t mask) : given_(given), mask_(mask) {}
+
+  template <class Buffer>
+  Buffer Next() {
+    static int64_t length = 0;
+    static const XLA_FFI_Buffer empty{
+        XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_S32, nullptr, 1, &length};
+    const bool is_given = mask_ & 1;
+    mask_ >>= 1;
+    if (!is_given) return Buffer(&empty);
+    const auto buffer = given_.get<Buffer>(taken_++);
+    Require(buffer.has_value(), "an operand in the mask is missing, or has the wrong type");
+    return *buffer;
+  }
+
+ private:
+  ffi::RemainingArgs given_;
+  int64_t mask_;
+  size_t taken_ = 0;
+};
+
 // An empty buffer stands for a leaf that the format does not have.
 Values AsValues(const ffi::AnyBuffer& buffer) {
   if (buffer.element_count() == 0) return {nullptr, Type::kAbsent};
@@ -147,17 +172,25 @@ Instructions BestInstructions() {
 }
 
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
-                  ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer block_scales,
-                  ffi::AnyBuffer centre, Integers index, Integers bounds, Integers positions,
-                  Integers runs, ffi::ResultBufferR3<ffi::F32> y, bool transposed, bool int8,
-                  bool allow_vnni, int64_t group, int64_t block, int64_t run_length,
-                  ffi::Span<const float> table, float unit, ffi::Span<const float> tree) try {
+                  ffi::AnyBuffer scales, ffi::RemainingArgs others, ffi::ResultBufferR3<ffi::F32> y,
+                  int64_t given, bool transposed, bool int8, bool allow_vnni, int64_t group,
+                  int64_t block, int64_t run_length, ffi::Span<const float> table, float unit,
+                  ffi::Span<const float> tree) try {
   static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
   Require(best != kTooOld, "this CPU lacks AVX2, FMA or F16C");
   const auto in = x.dimensions(), out = y->dimensions();
   Require(x.element_count() > 0 && y->element_count() > 0, "x and the result must not be empty");
   Require(!(int8 && transposed), "int8 compute must contract the depth");
   Require(codes.dimensions().size() == 3, "the codes must have three axes");
+
+  OptionalOperands optional(others, given);
+  const auto offsets = optional.Next<ffi::AnyBuffer>();
+  const auto block_scales = optional.Next<ffi::AnyBuffer>();
+  const auto centre = optional.Next<ffi::AnyBuffer>();
+  const auto index = optional.Next<Integers>();
+  const auto bounds = optional.Next<Integers>();
+  const auto positions = optional.Next<Integers>();
+  const auto runs = optional.Next<Integers>();
 
   Problem p{};
   int64_t rows = in[1], inner = in[2];
@@ -184,7 +217,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
   const auto matmul = allow_vnni && best == kVnni ? vnni::Matmul : avx2::Matmul;
   const Workers workers{std::max<int64_t>(1, pool.num_threads()), schedule};
-  SumSegments(std::move(p), [&](const Problem& part) { matmul(part, workers); });
+  SumSegments(p, [&](const Problem& part) { matmul(part, workers); });
   return ffi::Error::Success();
 } catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument(std::string("jaxquant's native matmul: ") + error.what());
@@ -204,14 +237,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Integers>()
-                                  .Arg<Integers>()
-                                  .Arg<Integers>()
-                                  .Arg<Integers>()
+                                  .RemainingArgs()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<int64_t>("given")
                                   .Attr<bool>("transposed")
                                   .Attr<bool>("int8")
                                   .Attr<bool>("allow_vnni")

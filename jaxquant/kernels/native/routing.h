@@ -46,7 +46,7 @@ inline void RouteByBounds(const int32_t* index, const int32_t* bounds, int64_t c
 // Calls multiply(p) so that each row of y is the sum of what its segments give, and zero if it has
 // none. The kernels overwrite rows, so segments that may overlap are multiplied one at a time.
 template <class F>
-void SumSegments(Problem p, F multiply) {
+void SumSegments(Problem& p, F multiply) {
   bool is_in_order = true;
   int64_t end = 0, covered = 0;
   for (const Segment& segment : p.segments) {
