@@ -94,6 +94,13 @@ def attach(params: Any, adapters: Any) -> Any:
     """Returns `params` with the adapters in place, for a function that `quantized` has wrapped.
 
     A product with an adapted weight is `x @ w + (x @ a) @ b`. No weight is copied.
+
+    Example:
+      >>> params = {"w": jq.quantize(jnp.ones((64, 2)), "nf4")}
+      >>> adapters = jq.lora.init(jax.random.key(0), params)
+      >>> apply = jq.quantized(lambda params, x: x @ params["w"])
+      >>> apply(jq.lora.attach(params, adapters), jnp.ones(64)).tolist()
+      [64.0, 64.0]
     """
     found = dict(jax.tree.leaves_with_path(adapters, is_leaf=lambda a: isinstance(a, Adapter)))
     leaves, structure = _named_leaves(params)
@@ -113,7 +120,14 @@ def attach(params: Any, adapters: Any) -> Any:
 
 
 def merge(params: Any, adapters: Any) -> Any:
-    """Returns the float tree in which each adapter has been added to its weight."""
+    """Returns the float tree in which each adapter has been added to its weight.
+
+    Example:
+      >>> params = {"w": jq.quantize(jnp.ones((64, 2)), "nf4")}
+      >>> adapters = jq.lora.init(jax.random.key(0), params)
+      >>> jax.typeof(jq.lora.merge(params, adapters)["w"])
+      ShapedArray(float32[64,2])
+    """
     return jax.tree.map(
         lambda leaf: merged(leaf) if isinstance(leaf, Adapted) else dequantize(leaf),
         attach(params, adapters),

@@ -1,6 +1,7 @@
 import doctest
 import pathlib
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 import jaxquant as jq
 from checks import api_reference
+from tests.io.trees import DATA
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {
@@ -23,13 +25,16 @@ def test_the_examples_run(page):
         exec(compile("\n".join(PAGES[page]), page, "exec"), {})
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, value in api_reference.public_objects() if ">>>" in value.__doc__]
-)
-def test_the_docstrings_examples_give_what_they_show(name):
+@pytest.mark.filterwarnings("ignore:.*model.gguf")  # Some of its types become floats.
+@pytest.mark.parametrize("name", dict(api_reference.public_objects()))
+def test_each_docstring_has_an_example_that_gives_what_it_shows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(DATA / "mixed.gguf", "model.gguf")
+    shutil.copytree(DATA / "bitsandbytes" / "nf4", "llama-nf4")
     docstring = dict(api_reference.public_objects())[name].__doc__
     names = {"jax": jax, "jnp": jnp, "jq": jq, "optax": optax}
     examples = doctest.DocTestParser().get_doctest(docstring, names, name, None, None)
+    assert examples.examples
     assert doctest.DocTestRunner().run(examples).failed == 0
 
 

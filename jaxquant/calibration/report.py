@@ -21,6 +21,12 @@ def report(params: Any, qparams: Any) -> str:
     """A table of each array's bytes before and after, its error, and its format or why it has none.
 
     The error is the norm of the change, relative to the norm of the weight.
+
+    Example:
+      >>> params = {"w": jnp.ones((64, 64)), "bias": jnp.zeros(64)}
+      >>> table = jq.report(params, params | {"w": jq.quantize(params["w"], "nf4")})
+      >>> "Format('nf4', group_size=64)" in table
+      True
     """
     before, after = _arrays_by_path(params), _arrays_by_path(qparams)
     if [path for path, _ in before] != [path for path, _ in after]:

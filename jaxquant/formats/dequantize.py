@@ -27,6 +27,10 @@ def dequantize(tree: Any) -> Any:
     """Returns the float array that a `QArray` stands for, in its original shape and dtype.
 
     Given a tree, replaces each `QArray` in it and leaves the other leaves as they are.
+
+    Example:
+      >>> jq.dequantize(jq.quantize(jnp.array([-8.0, 0.9, 3.2]), "int4")).tolist()
+      [-8.0, 1.0, 3.0]
     """
     return jax.tree.map(lambda a: _dequantize(a) if is_qarray(a) else a, tree, is_leaf=is_qarray)
 

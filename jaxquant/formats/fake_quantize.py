@@ -32,6 +32,13 @@ def fake_quantize(
       like: a tree like `w`, as `quantize_params` returns it. Each leaf for which it has a `QArray`
         takes that one's format and axes, and the others are returned as they are. Its values are
         not read, so it may come from `jax.eval_shape`.
+
+    Example:
+      >>> w = jnp.array([-8.0, 0.9, 3.2])
+      >>> jq.fake_quantize(w, "int4").tolist()
+      [-8.0, 1.0, 3.0]
+      >>> jax.grad(lambda w: jq.fake_quantize(w, "int4").sum())(w).tolist()
+      [1.0, 1.0, 1.0]
     """
     check_method(method, UNCALIBRATED_METHODS)
     if like is None:

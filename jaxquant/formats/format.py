@@ -35,6 +35,11 @@ class Format:
         float32 scale for the matrix. By default the standard's for MX and NVFP4, and else float32.
       double_quant: store each scale in one byte. `True` uses blocks of `group_size` scales (256
         for `"channel"`), and a number sets that block size.
+
+    Example:
+      >>> fmt = jq.Format("int4", group_size=128, scale_dtype="bfloat16")
+      >>> jq.quantize(jnp.ones((256, 8)), fmt).bits_per_weight
+      4.125
     """
 
     element: str | Table

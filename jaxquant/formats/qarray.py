@@ -48,6 +48,13 @@ class QArray:
     It passes through `jit`, `vmap`, `scan`, `device_put` and checkpointers like any pytree.
     Its public attributes are `shape`, `ndim`, `size`, `dtype`, `format`, `axis`, `nbytes`,
     `bits_per_weight` and `T`; the leaves are not.
+
+    Example:
+      >>> q = jq.quantize(jnp.ones((128, 8)), "int4")
+      >>> q.shape, q.axis, q.nbytes
+      ((128, 8), 0, 576)
+      >>> (jnp.ones(128) @ q).shape
+      (8,)
     """
 
     codes: jax.Array  # [*stack, *channels, words]

@@ -45,6 +45,12 @@ def shardings(qparams: Any, param_shardings: Any) -> Any:
       param_shardings: a matching tree, or a prefix of one, of `NamedSharding`, `PartitionSpec`,
         single-device shardings or None. A spec is fitted to the mesh of `jax.set_mesh`, or else to
         the one that the leaf is on. With neither, JAX refuses what does not divide when it is used.
+
+    Example:
+      >>> mesh = jax.make_mesh((1,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
+      >>> by_columns = jax.NamedSharding(mesh, jax.P(None, "model"))
+      >>> q = jq.quantize(jnp.ones((64, 8)), "int4")
+      >>> q = jax.device_put(q, jq.shardings(q, by_columns))
     """
     given = dict(jax.tree.leaves_with_path(param_shardings, is_leaf=lambda a: a is None))
     unused = {path for path, sharding in given.items() if sharding is not None}

@@ -33,6 +33,11 @@ def load_bitsandbytes(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Ar
     Returns:
       The tensors by name. A quantized weight is a QArray with PyTorch's shape, `[out, in]`, to be
       used as `x @ w.T`. The others are arrays of their saved dtype.
+
+    Example:
+      >>> weights = jq.io.load_bitsandbytes("llama-nf4")
+      >>> weights["model.layers.0.mlp.up_proj.weight"].format
+      Format('nf4', group_size=64)
     """
     path = Path(path)
     with contextlib.ExitStack() as files, naming(f"Cannot load {path}"):

@@ -25,6 +25,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
       path: the file, in a folder that exists.
       tree: any pytree of QArrays, arrays, PRNG keys, numbers and strings. Leaves that are code,
         such as an Equinox module's activation, are left out, and `load` takes them from `like`.
+
+    Example:
+      >>> jq.save("model.safetensors", {"w": jq.quantize(jnp.ones((64, 8)), "nf4"), "step": 7})
     """
     path = Path(path)
     arrays: dict[str, np.ndarray] = {}
@@ -57,6 +60,11 @@ def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = Non
 
     Raises:
       ValueError: if the file is damaged, foreign or too new, or does not fit `like` or `shardings`.
+
+    Example:
+      >>> jq.save("model.safetensors", {"w": jq.quantize(jnp.ones((64, 8)), "nf4")})
+      >>> jq.load("model.safetensors")
+      {'w': QArray(float32[64, 8], Format('nf4', group_size=64), axis=0)}
     """
     with Path(path).open("rb") as file, naming(f"Cannot load {path}"):
         saved = _parse(*safetensors_file.read_header(file))

@@ -36,6 +36,10 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Array]:
       The tensors by name, with matrices as `[out, in]`, to be used as `x @ w.T`. Q4_0, Q4_1, Q5_0,
       Q5_1, Q8_0, IQ4_NL, Q4_K, Q5_K and Q6_K become float32 QArrays without loss. Other quantized
       types become float32 arrays, with one warning. The rest are arrays of their saved dtype.
+
+    Example:
+      >>> weights = jq.io.load_gguf("model.gguf")
+      >>> floats = jq.dequantize(weights)
     """
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("load_gguf needs the gguf package: run `pip install gguf`.")

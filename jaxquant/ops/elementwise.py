@@ -33,6 +33,11 @@ def add(qa: QArray, qb: QArray, *, scale: ArrayLike | None = None) -> QArray:
         against the result. The result is then symmetric, ties round away from zero, and values
         saturate. By default the scales, and offsets if that operand has them, are fitted to the
         result, so that nothing saturates and the error is at most half a step.
+
+    Example:
+      >>> q = jq.quantize(jnp.array([127.0, -3.0]), "int8")
+      >>> jq.dequantize(jq.add(q, q, scale=2.0)).round().tolist()
+      [254.0, -6.0]
     """
     operands = (_checked_operand("qa", qa, "add"), _checked_operand("qb", qb, "add"))
     return _combine(jnp.add, operands, _checked_scale(scale))
@@ -45,6 +50,11 @@ def multiply(
 
     Either operand may be a real scalar. With no `scale`, that leaves the codes as they are and
     multiplies only the scales, so it rounds nothing and can be differentiated.
+
+    Example:
+      >>> q = jq.quantize(jnp.array([127.0, -3.0]), "int8")
+      >>> jq.dequantize(jq.multiply(q, 10.0)).round().tolist()
+      [1270.0, -30.0]
     """
     if not (_is_scalar(qa) or _is_scalar(qb)):
         operands = (_checked_operand("qa", qa, "multiply"), _checked_operand("qb", qb, "multiply"))

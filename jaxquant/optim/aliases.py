@@ -94,6 +94,13 @@ def adam(
     accumulate_steps: ArrayLike | None = None,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`adamw` without weight decay."""
+    """`adamw` without weight decay.
+
+    Example:
+      >>> tx, w = jq.optim.adam(0.5), jnp.ones(2, jnp.bfloat16)
+      >>> updates, state = tx.update(jnp.ones_like(w), tx.init(w), w)
+      >>> optax.apply_updates(w, updates).tolist()
+      [0.5, 0.5]
+    """
     # `inject_hyperparams` reads the signature, so the arguments are spelled out above.
     return adamw(**locals(), weight_decay=0.0)

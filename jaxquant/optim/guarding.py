@@ -43,6 +43,12 @@ def guard(
       inner: any optax transformation. It sees None for integer leaves and those of a `QArray`.
       loss_scale: what `scale_loss` multiplies by: None, a number, `"dynamic"` or a `DynamicScale`.
       axis_name: under `shard_map`, the mesh axis or axes whose devices share the decision.
+
+    Example:
+      >>> tx, w = jq.optim.guard(optax.sgd(1.0), loss_scale=8.0), jnp.ones(2)
+      >>> updates, state = tx.update(jnp.array([8.0, 16.0]), tx.init(w), w)
+      >>> updates.tolist()
+      [-1.0, -2.0]
     """
     wrapped, rule = checked_inner(inner), _checked_rule(loss_scale)
 
@@ -123,7 +129,13 @@ def _select(is_good: Any, new: Any, old: Any) -> jax.Array:
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
-    """Returns `loss` times the loss scale, in float32. `state` is any tree that holds a guard's."""
+    """Returns `loss` times the loss scale, in float32. `state` is any tree that holds a guard's.
+
+    Example:
+      >>> state = jq.optim.adamw(1e-3, loss_scale=128.0).init(jnp.ones(2, jnp.float16))
+      >>> float(jq.optim.scale_loss(0.5, state))
+      64.0
+    """
     return jnp.asarray(loss, jnp.float32) * _scale_in(state)
 
 
@@ -136,6 +148,12 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
     - `"grad_norm"`: the norm of the last step's unscaled gradients, before any clipping.
 
     Guards side by side, as under `optax.partition`, are reported as one.
+
+    Example:
+      >>> tx, w = jq.optim.adamw(1e-3), jnp.ones(2)
+      >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(w), w)
+      >>> float(jq.optim.metrics(state)["grad_norm"])
+      5.0
     """
     scale, guards = _scale_in(state), _outermost_guards(state)
 
@@ -151,7 +169,12 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
 
 
 def all_finite(tree: Any) -> jax.Array:
-    """Returns whether no leaf of `tree` holds a NaN or an infinity, as a boolean scalar."""
+    """Returns whether no leaf of `tree` holds a NaN or an infinity, as a boolean scalar.
+
+    Example:
+      >>> bool(jq.optim.all_finite({"a": jnp.ones(2), "b": jnp.array([1, jnp.nan])}))
+      False
+    """
     floats = leaves.widen([leaf for leaf in jax.tree.leaves(tree) if leaves.is_inexact(leaf)])
     return jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
 

@@ -20,6 +20,13 @@ class DynamicScale:
       backoff_factor: what it is multiplied by after a bad step.
       minimum: its floor.
       maximum: its ceiling.
+
+    Example:
+      >>> tx = jq.optim.adamw(1e-3, loss_scale=jq.optim.DynamicScale(initial=1024))
+      >>> w = jnp.ones(2, jnp.float16)
+      >>> _, state = tx.update(jnp.full_like(w, jnp.inf), tx.init(w), w)
+      >>> float(jq.optim.metrics(state)["loss_scale"])
+      512.0
     """
 
     initial: float = 2.0**15

@@ -37,6 +37,10 @@ def scale_by_adam(
       mu_dtype: a narrower dtype in which to keep the first of the `"float32"` moments.
       nesterov: whether to use Nesterov momentum.
       moments: `"int8"` keeps both moments in about a byte a value, for leaves of 4096 or more.
+
+    Example:
+      >>> step = optax.chain(jq.optim.scale_by_adam(), optax.scale_by_learning_rate(1e-3))
+      >>> tx = jq.optim.guard(jq.optim.keep_precision(step))
     """
     for name, value in {"b1": b1, "b2": b2}.items():
         check(name, value, DECAY)

@@ -36,6 +36,15 @@ def keep_precision(
       rounding: `"master"` keeps a float32 copy of each 16-bit leaf, and rounds that to nearest.
         `"stochastic"` keeps none, and rounds up or down at random, without bias.
       key: for stochastic rounding; by default a fixed one.
+
+    Example:
+      >>> tx, w = jq.optim.keep_precision(optax.sgd(0.001)), jnp.ones((), jnp.bfloat16)
+      >>> state = tx.init(w)
+      >>> for _ in range(4):  # In bfloat16 alone, each of these steps would round to nothing.
+      ...     updates, state = tx.update(jnp.ones_like(w), state, w)
+      ...     w = optax.apply_updates(w, updates)
+      >>> float(w)
+      0.99609375
     """
     wrapped = checked_inner(inner)
     check_choice("rounding", rounding, "master", "stochastic")
