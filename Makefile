@@ -23,9 +23,10 @@ demo: $(VENV)/installed-examples
 ONE_THREAD := --xla_cpu_parallel_codegen_split_count=1
 OPTIMIZED := XLA_FLAGS="$(ONE_THREAD)"
 QUICK := XLA_FLAGS="$(ONE_THREAD) --xla_backend_optimization_level=0"
-PYTEST := $(BIN)/python -m pytest -q -n 2
+# A file's tests share many programs, so one worker takes them all.
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # A prime, so that the sample does not always fall on the same back end or format.
-SAMPLE := --sweep-stride=5
+SAMPLE := --sweep-stride=7
 
 test: $(VENV)/installed-test
 	$(QUICK) $(PYTEST) $(SAMPLE) $(ARGS)
@@ -40,7 +41,7 @@ test-core: $(VENV)/installed-test-core
 
 # The kernels' suite, in Pallas's interpreters.
 test-interpreted: $(VENV)/installed-test
-	$(QUICK) $(PYTEST) -m interpreted $(ARGS)
+	$(QUICK) $(PYTEST) --dist load -m interpreted $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

@@ -156,6 +156,7 @@ def test_qlora_trains_an_equinox_model(normal):
 
 
 @pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.sweep
 def test_a_step_holds_no_float_copy_of_a_weight(scanned, backend):
     def apply(stack, x):
         return scan_layers(stack, x)[0] if scanned else functools.reduce(jnp.dot, stack, x)

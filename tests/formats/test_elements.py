@@ -124,6 +124,7 @@ def test_zeros_constants_and_extremes(fmt, normal):
 
 
 @every_format
+@pytest.mark.sweep
 def test_non_finite_weights_stay_visible(fmt, normal):
     for bad in (np.nan, np.inf):
         w = normal(*SHAPE)

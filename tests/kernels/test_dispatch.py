@@ -214,6 +214,7 @@ def test_the_jnp_back_end_exports(operands):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.usefixtures("no_cached_traces")
+@pytest.mark.sweep
 def test_the_accelerator_branch_of_jnp(dtype, transposed, normal, monkeypatch):
     taken = []
 

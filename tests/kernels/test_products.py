@@ -90,6 +90,7 @@ def test_any_group_size(group, rows, choice, normal):
 
 @both_computes
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.sweep
 def test_16_bit_activations_are_summed_wide(dtype, compute, kernel, normal):
     x, q = normal(5, 700).astype(dtype), jq.quantize(normal(700, 20), "nf4")
     want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
@@ -116,6 +117,7 @@ def test_float16_partial_sums_may_pass_its_range(kernel):
 
 @pytest.mark.parametrize("element", ["int4", "int8", "nf4"])
 @pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.sweep
 def test_integer_sums_do_not_overflow(element, rows, kernel):
     # Every code is at its extreme, over a depth whose sum would pass 2**31.
     depth = 140_000
@@ -128,6 +130,7 @@ def test_integer_sums_do_not_overflow(element, rows, kernel):
 @both_computes
 @pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[6], FORMATS[9]], ids=str)
 @pytest.mark.parametrize("rows", [2, 5])
+@pytest.mark.sweep
 def test_non_finite_values_reach_just_their_outputs(fmt, rows, compute, kernel, normal):
     matmul = functools.partial(jq.matmul, compute=compute, backend=kernel)
     for bad in (np.nan, np.inf, -np.inf):

@@ -102,6 +102,7 @@ def test_float16_sums_may_pass_its_range(depth, float_kernel):
 
 @pytest.mark.parametrize(("rows", "depth"), [(3, 2200), (40, 200)])
 @pytest.mark.parametrize("compute", [None, "int8"])
+@pytest.mark.sweep
 def test_a_quantized_layer(rows, depth, compute, kernel, layer):
     x, w, bias = layer(rows, depth, 70)
     q = jq.quantize(w, FORMATS[1])

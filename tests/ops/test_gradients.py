@@ -15,6 +15,7 @@ FLOAT_LEAVES = ("scales", "offsets", "block_scales", "centre")
 
 @pytest.mark.parametrize("compute", [None, "int8"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.sweep
 def test_gradient_to_x(dtype, compute, backend, normal):
     x, g = normal(2, 3, 100).astype(dtype), normal(2, 3, 20).astype(dtype)
     q = jq.quantize(normal(100, 20), FORMATS[7])
@@ -50,6 +51,7 @@ def test_gradient_to_the_scales(fmt, normal):
 
 
 @pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.sweep
 def test_gradients_through_a_stack(axis, backend, normal):
     x, g = normal(2, 3, 70), normal(2, 3, 40)
     q = jq.quantize(normal(2, 70, 40), FORMATS[3], axis=axis)
@@ -97,6 +99,7 @@ def test_the_backward_pass_keeps_only_the_packed_weight(backend, normal):
 
 
 @pytest.mark.parametrize("compute", [None, "int8"])
+@pytest.mark.sweep
 def test_forward_mode(compute, backend, normal):
     x, dx, q = normal(3, 40), normal(3, 40), jq.quantize(normal(40, 6), FORMATS[3])
     product = functools.partial(jq.matmul, q=q, compute=compute, backend=backend)

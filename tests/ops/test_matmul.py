@@ -66,6 +66,7 @@ class TestOperators(chex.TestCase):
 
 @pytest.mark.parametrize("in_axes", [(0, None), (1, None), (None, 0), (0, 0)], ids=str)
 @pytest.mark.parametrize("compute", [None, "int8"])
+@pytest.mark.sweep
 def test_vmap(in_axes, compute, backend, normal):
     xs, qs = normal(3, 3, 70), jq.quantize(normal(3, 70, 6), FORMATS[3])
 

@@ -60,6 +60,7 @@ def test_shards_that_cut_a_group(fmt, normal):
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.sweep
 def test_a_sharded_layer_applies_its_epilogue_once(quantized, axis_type, spec, normal):
     mesh = make_mesh(axis_type)
     x, w, bias = normal(4, 256), normal(256, 32).astype(np.float16) / 16, normal(32)
@@ -104,6 +105,7 @@ def test_sharded_rows_and_stacks(backend, normal):
 
 
 @pytest.mark.parametrize("spec", SPECS[:2], ids=str)
+@pytest.mark.sweep
 def test_gradients_under_shard_map_with_a_replicated_x(spec, backend, normal):
     mesh = make_mesh()
     x, g, q = normal(3, 512), normal(3, 320), jq.quantize(normal(512, 320), "int4")

@@ -133,6 +133,7 @@ def test_inject_hyperparams(variant, params, assert_moved):
     assert optim.metrics(state)["skipped_steps"] == 0
 
 
+@pytest.mark.sweep
 def test_integers_and_qarrays_are_left_as_they_are(tx, params, assert_moved, normal):
     frozen = {
         "count": jnp.int32([2**30 + 1]),
@@ -154,6 +155,7 @@ def test_integers_and_qarrays_are_left_as_they_are(tx, params, assert_moved, nor
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(tx.init(params)))
 
 
+@pytest.mark.sweep
 def test_flax_train_state(tx, params, assert_moved):
     train = jax.jit(lambda state: state.apply_gradients(grads=ones(state.params)))
     state = train(train(TrainState.create(apply_fn=None, params=params, tx=tx)))
@@ -161,6 +163,7 @@ def test_flax_train_state(tx, params, assert_moved):
     assert optim.metrics(state)["grads_finite"]
 
 
+@pytest.mark.sweep
 def test_nnx_optimizer(tx, assert_moved):
     init = {"kernel_init": nnx.initializers.ones, "bias_init": nnx.initializers.ones}
     model = nnx.Linear(32, 128, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **init)
@@ -181,6 +184,7 @@ def test_nnx_optimizer(tx, assert_moved):
     assert optim.metrics(optimizer.opt_state)["grad_norm"] == pytest.approx((33 * 128) ** 0.5)
 
 
+@pytest.mark.sweep
 def test_equinox_none_leaves(tx, params, assert_moved):
     model = {"params": params, "activation": jnp.tanh, "rate": 0.5, "count": jnp.int32(3)}
 

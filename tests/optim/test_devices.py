@@ -52,6 +52,7 @@ def test_state_takes_the_sharding_of_its_parameter(axis_type, options, normal):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("options", [{"accumulate_steps": 2}, LEAN], ids=str)
+@pytest.mark.sweep
 def test_shard_map_shares_the_decision_and_the_rounding(options, check_vma, normal):
     tx = adamw(0.1, axis_name=("data", "model"), loss_scale="dynamic", **options)
     params = [normal(128, 128).astype(jnp.bfloat16) for _ in range(2)]

@@ -78,6 +78,7 @@ def test_each_kind_reaches_the_kernels(name, backend, normal):
 
 @pytest.mark.parametrize("fmt", [FORMATS[0], FORMATS[9]], ids=str)
 @pytest.mark.parametrize("size", [3, 20, 160])
+@pytest.mark.sweep
 def test_int8_compute_rounds_each_patch_on_the_native_kernel(size, fmt, backend, normal):
     x, w = normal(1, size, size, 24), normal(3, 3, 24, 20)
     patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3, 24), (1, 2, 3)).reshape(-1, 216)
@@ -117,6 +118,14 @@ def test_a_gradient_keeps_no_float_kernel(backend, normal):
     x, q = normal(1, 4, 4, 8), jq.quantize(normal(3, 3, 8, 16), "int4", axis=(0, 1, 2))
     run = functools.partial(jq.quantized(convolution(), backend=backend), q)
     assert max(a.size for a in programs.residuals(run, x)) < q.size
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1)])
+def test_the_native_kernel_copies_no_patches(size, stride, normal):
+    x, q = normal(1, 32, 32, 128), jq.quantize(normal(size, size, 128, 64), "int8", axis=(0, 1, 2))
+    run = jq.quantized(convolution((stride, stride), "VALID"))
+    assert programs.temporary_bytes(run, q, x) < x.nbytes / 10
 
 
 def test_sharded_images_and_channels(backend, normal):

@@ -142,6 +142,7 @@ def test_a_nan_reaches_only_its_own_rows(fn, backend, normal):
 
 
 @pytest.mark.parametrize("fn", [routed, down, ragged])
+@pytest.mark.sweep
 def test_temporaries_are_under_a_tenth_of_the_float_stack(fn, backend):
     w, x = jax.ShapeDtypeStruct((4, 2048, 2048), "f4"), jax.ShapeDtypeStruct((9, 2048), "f4")
     q = jax.eval_shape(lambda w: jq.quantize(w, "int4"), w)

@@ -133,6 +133,7 @@ def test_casts(normal):
 
 
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.sweep
 def test_a_weight_used_both_ways(rows, backend, normal):
     def fn(w, x):
         return (x @ w) @ w.T
@@ -217,6 +218,7 @@ OTHER_USES = {
 
 
 @pytest.mark.parametrize("name", OTHER_USES)
+@pytest.mark.sweep
 def test_any_other_use_dequantizes(name, normal):
     q = jq.quantize(normal(40, 6), DOUBLE)
     assert_runs(OTHER_USES[name], q, normal(3, 40), kernels=0, dequantizes=1)

@@ -70,6 +70,7 @@ def test_every_leaf_is_read_at_its_layer(fmt, normal):
     ],
     ids=["inner axis", "every other", "experts as channels", "some channels"],
 )
+@pytest.mark.sweep
 def test_slices_that_are_not_whole_neighbouring_matrices(fn, normal):
     assert_runs(fn, jq.quantize(normal(2, 4, 64, 64) / 8, "int4"), normal(3, 64), kernels=1)
 
