@@ -10,9 +10,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
+from harness.programs import moved_dtypes, temporary_bytes
 from harness.reference import assert_close, decode, f64, scale_per_weight
 from jaxquant import Format
-from harness.programs import moved_dtypes, temporary_bytes
 
 CHANNEL = Format("int8")
 TENSOR = Format("int8", group_size="tensor")
