@@ -151,18 +151,39 @@ def levels_of(q):
     return sum((codes[..., k // 32 * bits + b] >> k % 32 & 1) << b for b in range(bits))
 
 
+def rotation_of(depth):
+    """`H`, as one matrix."""
+    sizes = [64] * (depth // 64) + [n for n in (32, 16, 8, 4, 2, 1) if depth & n]
+    matrix, start = np.zeros((depth, depth)), 0
+    for size in sizes:
+        signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+        matrix[start : start + size, start : start + size] = np.array(signs) / math.sqrt(size)
+        start += size
+    return matrix
+
+
 def decode(q, table=None):
+    rows = _stored_rows(q, table)
+    if q.format.rotate:
+        depth = rows.shape[-1]
+        rows = rows @ rotation_of(depth) * f64(q.input_scales)[..., :depth]
+    return _to_shape(rows, q)
+
+
+def _stored_rows(q, table):
     fmt, levels, group = q.format, levels_of(q), group_of(q, _grouped(q)[1])
     scales = scales_of(q)[..., group]
     if not fmt.offset:
-        return _to_shape((values_of(fmt) if table is None else table)[levels] * scales, q)
+        return (values_of(fmt) if table is None else table)[levels] * scales
     if fmt.offset == "float":
-        return _to_shape(levels * scales + f64(q.offsets)[..., group], q)
-    return _to_shape((levels - f64(q.offsets)[..., group]) * scales, q)
+        return levels * scales + f64(q.offsets)[..., group]
+    return (levels - f64(q.offsets)[..., group]) * scales
 
 
 def int8_product(x, q):
     """`x[M, K] @ q[K, N]` under int8 compute. The codes of x are defined in float32."""
+    if q.format.rotate:
+        x = f64(x) * f64(q.input_scales)[:, : x.shape[-1]] @ rotation_of(x.shape[-1])
     x, groups = np.asarray(x).astype(np.float32), group_of(q, x.shape[-1])
     rounded = np.zeros(x.shape)
     for group in np.unique(groups):
@@ -174,7 +195,7 @@ def int8_product(x, q):
     # E2M1 and ODD_TABLE are whole multiples of one step already.
     if q.format.element in ("nf4", "fp4_bnb"):
         table = np.round(table * 127) / 127
-    return rounded @ decode(q, table)
+    return rounded @ _to_shape(_stored_rows(q, table), q)
 
 
 def tolerance(backend, dtype, compute=None):

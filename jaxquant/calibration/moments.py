@@ -54,11 +54,14 @@ class Moments(NamedTuple):
         diagonal = energy / unit + _LEAST_ENERGY + 1 / counts
         if not is_full:
             return diagonal
-        # With fewer rows than inputs, most of the correlations are chance.
-        damping = np.maximum(_DAMPING, energy.shape[-1] / counts)
-        moments = self.sums / (unit * (1 + damping))[..., None]
+        moments = self.sums / (unit * (1 + self.damping()))[..., None]
         np.einsum("...ii->...i", moments)[...] = diagonal
         return moments
+
+    def damping(self) -> np.ndarray:
+        """With fewer rows than inputs, most of the correlations are chance."""
+        counts = np.maximum(self.counts, 1).astype(np.float32)
+        return np.maximum(_DAMPING, self.sums.shape[-1] / counts)
 
 
 class Sums:

@@ -12,12 +12,14 @@ from jaxquant.formats.levels import to_weights
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
 from jaxquant.formats.qarray import (
     QArray,
+    RotatedQArray,
     depth_of,
     grouped_axes,
     is_qarray,
     kept_axes,
     padded_depth_of,
 )
+from jaxquant.formats.rotation import hadamard, input_scales_of
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.validate import validate
@@ -45,6 +47,8 @@ def _dequantize(q: QArray) -> jax.Array:
 
 
 def _to_floats(q: QArray) -> jax.Array:
+    if isinstance(q, RotatedQArray):
+        return _in_own_shape(_unrotated(q), q)
     values = decode(q)
     # A weight near the dtype's limit may round past it. Only a broken scale may give infinity.
     largest = float(jnp.finfo(q.dtype).max)
@@ -52,13 +56,27 @@ def _to_floats(q: QArray) -> jax.Array:
     if q.offsets is not None:
         sound &= jnp.isfinite(q.offsets)
     values = jnp.where(spread(sound, q), jnp.clip(values, -largest, largest), values)
+    return _in_own_shape(merge_groups(values.astype(q.dtype), depth_of(q)), q)
+
+
+def _unrotated(q: RotatedQArray) -> jax.Array:
+    rows, largest = decode_rows(q), float(jnp.finfo(q.dtype).max)
+    return jnp.where(jnp.isfinite(rows), jnp.clip(rows, -largest, largest), rows).astype(q.dtype)
+
+
+def _in_own_shape(rows: jax.Array, q: QArray) -> jax.Array:
     order = kept_axes(q) + grouped_axes(q)
-    rows = merge_groups(values.astype(q.dtype), depth_of(q))
     return rows.reshape([q.shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
 
+def decode_rows(q: QArray) -> jax.Array:
+    """The float32 weights, as `[*stack, *channels, depth]`."""
+    rows = merge_groups(decode(q), depth_of(q))
+    return hadamard(rows) * input_scales_of(q) if isinstance(q, RotatedQArray) else rows
+
+
 def decode(q: QArray) -> jax.Array:
-    """The float32 weights, as `[*stack, *channels, chunks, CHUNK]`, padding included."""
+    """The stored float32 values, as `[*stack, *channels, chunks, CHUNK]`, padding included."""
     offsets = None if q.offsets is None else spread(q.offsets.astype(jnp.float32), q)
     levels = unpack(q.codes, element_of(q.format))
     return to_weights(levels, spread(decode_scales(q), q), offsets, q.format)

@@ -16,6 +16,7 @@ from jaxquant.formats.gptq import compensated_levels
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.packing import merge_groups, pack, resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray, stack_ndim
+from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments, with_rotation
 from jaxquant.formats.scales import (
     decode_scales,
     double_quantize,
@@ -41,19 +42,51 @@ def encode(
     kept = [a for a in range(w.ndim) if a not in axes]
     depth = math.prod(w.shape[a] for a in axes)
     rows = w.transpose(*kept, *axes).reshape(*(w.shape[a] for a in kept), depth)
+    layout = Layout.of(w.shape, axes, batch_dims)
+    if fmt.rotate:
+        return _encode_rotated(rows, moments, fmt, layout, method)
+    return _encode_rows(rows, moments, fmt, layout, method)
+
+
+def _encode_rotated(
+    rows: jax.Array, moments: jax.Array | None, fmt: Format, layout: Layout, method: Method
+) -> QArray:
+    batch_dims = rows.ndim - 1 - layout.channel_ndim
+    # After rotating, the inputs of a block are all about as strong.
+    even = jnp.ones((*rows.shape[:batch_dims], rows.shape[-1]), jnp.float32)
+    energy = even if moments is None else _diagonal(moments, batch_dims)
+    input_scales = choose_input_scales(energy)
+    if method == "gptq" and moments is not None:
+        moments = rotated_moments(moments, input_scales)
+    else:
+        moments, method = even, "absmax" if method == "absmax" else "search"
+    input_scales = lax.expand_dims(input_scales, range(batch_dims, rows.ndim - 1))
+    stored = hadamard(rows.astype(jnp.float32) / input_scales)
+    q = _encode_rows(stored, moments, dataclasses.replace(fmt, rotate=False), layout, method)
+    return with_rotation(q, input_scales, rows.dtype)
+
+
+def _diagonal(moments: jax.Array, batch_dims: int) -> jax.Array:
+    return jnp.diagonal(moments, 0, -2, -1) if moments.ndim > batch_dims + 1 else moments
+
+
+def _encode_rows(
+    rows: jax.Array, moments: jax.Array | None, fmt: Format, layout: Layout, method: Method
+) -> QArray:
+    """`rows` is `[*stack, *channels, depth]`."""
+    depth, batch_dims = rows.shape[-1], rows.ndim - 1 - layout.channel_ndim
     # Repeating the last weight leaves the range of a short group as it is.
     groups = split_groups(rows, group_length(fmt, depth), "edge").astype(jnp.float32)
-    layout = Layout.of(w.shape, axes, batch_dims)
 
     over = tuple(range(batch_dims if fmt.group_size == "tensor" else groups.ndim - 1, groups.ndim))
     low, high = (a[..., 0] for a in ranges(groups, over))
     grid = Grid(*fit(low, high, fmt), low)
-    if searches := method != "absmax" and w.size > 0:
+    if searches := method != "absmax" and rows.size > 0:
         energy = guessed_energy(rows, batch_dims) if moments is None else moments
-        energy = jnp.diagonal(energy, 0, -2, -1) if energy.ndim > batch_dims + 1 else energy
+        energy = _diagonal(energy, batch_dims)
         error = weighted_error(groups, energy, jnp.maximum(-low, high), over, fmt)
         grid = best_grid(grid, high, error, fmt)
-    q = _store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, w.dtype, layout))
+    q = _store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, rows.dtype, layout))
     if searches and has_byte_scales(fmt):
         q = best_bytes(q, grid, error)
 

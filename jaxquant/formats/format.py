@@ -35,6 +35,8 @@ class Format:
         float32 scale for the matrix. By default the standard's for MX and NVFP4, and else float32.
       double_quant: store each scale in one byte. `True` uses blocks of `group_size` scales (256
         for `"channel"`), and a number sets that block size.
+      rotate: mix each run of 64 weights before rounding, which spreads out the large ones. Products
+        undo it on the activations. It pays with calibration, which also scales each input.
 
     Example:
       >>> fmt = jq.Format("int4", group_size=128, scale_dtype="bfloat16")
@@ -47,6 +49,7 @@ class Format:
     offset: Literal["int", "float"] | None
     scale_dtype: np.dtype
     double_quant: int
+    rotate: bool = False
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Format:
         offset: Literal["int", "float"] | None = None,
         scale_dtype: DTypeLike | None = None,
         double_quant: bool | int = False,
+        rotate: bool = False,
     ) -> None:
         element = _checked_element(element)
         entry = find_element(element)
@@ -72,12 +76,15 @@ class Format:
             raise ValueError(
                 f"{option} needs a scale_dtype of float32, bfloat16 or float16, not {dtype}."
             )
+        if not isinstance(rotate, bool):
+            raise TypeError(f"rotate={rotate!r} is not allowed; use True or False.")
         vars(self).update(
             element=element,
             group_size=group_size,
             offset=offset,
             scale_dtype=dtype,
             double_quant=_checked_block_size(double_quant, group_size),
+            rotate=rotate,
         )
 
     def __repr__(self) -> str:
@@ -88,6 +95,8 @@ class Format:
             options.append(f"scale_dtype={self.scale_dtype.name!r}")
         if self.double_quant:
             options.append(f"double_quant={self.double_quant}")
+        if self.rotate:
+            options.append("rotate=True")
         return f"Format({', '.join(options)})"
 
 

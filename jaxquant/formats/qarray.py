@@ -151,6 +151,19 @@ class QArray:
         return f"QArray({self.dtype}{list(self.shape)}, {self.format}, axis={self.axis})"
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RotatedQArray(QArray):
+    """A `QArray` whose format has `rotate=True`. See `rotation.py`.
+
+    It is a class of its own because checkpointers record even the leaves that are None, so a new
+    field of `QArray` would not fit the checkpoints that users have.
+    """
+
+    # [*stack, *ones, depth], padded to whole blocks. `T` can make a stack axis a channel axis.
+    input_scales: jax.Array
+
+
 def is_qarray(value: Any) -> bool:
     return isinstance(value, QArray)
 

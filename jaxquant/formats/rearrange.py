@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.format import has_byte_scales
-from jaxquant.formats.qarray import Layout, QArray, depth_of, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.qarray import (
+    Layout,
+    QArray,
+    RotatedQArray,
+    depth_of,
+    grouped_axes,
+    kept_axes,
+    stack_ndim,
+)
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
 
@@ -48,6 +56,8 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
     at, stack = kept_axes(q).index(axis), stack_ndim(q)
     if at < stack:
         return jax.tree.map(lambda leaf: selector(leaf, at), q)
+    if isinstance(q, RotatedQArray) and q.input_scales.shape[at] > 1:
+        q = dataclasses.replace(q, input_scales=selector(q.input_scales, at))
     if q.format.group_size == "tensor":
         return dataclasses.replace(q, codes=selector(q.codes, at))
     codes, scales, offsets = jax.tree.map(lambda a: selector(a, at), (q.codes, q.scales, q.offsets))
@@ -88,7 +98,27 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
         lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
     )
     layout = Layout.of((*codes.shape[:-1], depth_of(q)), [codes.ndim - 1], len(lead))
-    return QArray(codes, scales, offsets, block_scales, centre, q.format, q.dtype, layout)
+    if isinstance(q, RotatedQArray):
+        shared = jnp.broadcast_to(
+            q.input_scales, (*q.codes.shape[:own], *q.input_scales.shape[own:])
+        )
+        q = dataclasses.replace(q, input_scales=shared.reshape(*lead, 1, shared.shape[-1]))
+    return dataclasses.replace(
+        q,
+        codes=codes,
+        scales=scales,
+        offsets=offsets,
+        block_scales=block_scales,
+        centre=centre,
+        layout=layout,
+    )
+
+
+def differently_rotated_axes(q: QArray) -> set[int]:
+    """The axes along which the rotation varies. One product cannot take them as its channels."""
+    if not isinstance(q, RotatedQArray):
+        return set()
+    return {axis for axis, n in zip(kept_axes(q), q.input_scales.shape, strict=False) if n > 1}
 
 
 def reverse_axes(q: QArray) -> QArray:

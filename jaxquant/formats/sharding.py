@@ -20,12 +20,14 @@ from jaxquant.formats.format import group_length
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import (
     QArray,
+    RotatedQArray,
     depth_of,
     grouped_axes,
     is_qarray,
     kept_axes,
     stack_ndim,
 )
+from jaxquant.formats.rotation import BLOCK
 from jaxquant.formats.trees import path_name
 
 # The size of each mesh axis. None stands for an unknown mesh, which is trusted to divide any axis
@@ -128,7 +130,7 @@ def shard_count(entry: Any, mesh_shape: Mapping[str, int]) -> int:
 def depth_units(q: QArray) -> int:
     """The most equal parts into which the depth can be cut between both groups and chunks."""
     group = q.format.group_size if q.scales.shape[-1] > 1 else 1
-    unit = math.lcm(int(group), CHUNK)
+    unit = math.lcm(int(group), BLOCK if q.format.rotate else CHUNK)
     return depth_of(q) // unit if depth_of(q) % unit == 0 else 1
 
 
@@ -167,6 +169,13 @@ def fitted_specs(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> QArra
         "block_scales": blocks,
         "centre": blocks,
     }
+    if isinstance(q, RotatedQArray):
+        whole_blocks = depth_of(q) // BLOCK if depth_of(q) % BLOCK == 0 else 1
+        pairs = zip(kept, q.input_scales.shape, strict=False)
+        by_leaf["input_scales"] = [
+            *(entry if n > 1 else None for entry, n in pairs),
+            _dividing_part(depth, whole_blocks, mesh_shape),
+        ]
     specs: dict[str, Any] = {
         name: spec.update(partitions=partitions)
         for name, partitions in by_leaf.items()

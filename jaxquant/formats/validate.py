@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length, has_byte_scales
 from jaxquant.formats.packing import word_dtype, words_per_chunk
-from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
+from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of, stack_ndim
+from jaxquant.formats.rotation import SCALE_DTYPE, padded_length
 
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
     " Under `shard_map`, a shard must hold whole groups and a multiple of 32 weights along them, "
-    "and cannot cut a matrix of double-quantized scales. For those, call `shard_map` inside the "
-    "function that `jaxquant.quantized` wraps, with the specs of the float weights."
+    "or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales. For those, "
+    "call `shard_map` inside the function that `jaxquant.quantized` wraps, with the specs of the "
+    "float weights."
 )
 
 
@@ -48,6 +50,11 @@ def inconsistency(q: QArray) -> str | None:
         expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
     if fmt.scale_dtype == E4M3:
         expected["block_scales"] = ((*stack, 1), FLOAT_DTYPES)
+    if isinstance(q, RotatedQArray):
+        given = getattr(q.input_scales, "shape", ())
+        varied = [n if given[i : i + 1] == (n,) else 1 for i, n in enumerate(shape[:-1])]
+        sizes = (*stack, *varied[len(stack) :], padded_length(depth_of(q)))
+        expected["input_scales"] = (sizes, (SCALE_DTYPE,))
     for name, (wanted, dtypes) in expected.items():
         leaf = getattr(q, name)
         if getattr(leaf, "shape", None) != wanted:

@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxquant.formats.qarray import is_qarray
 from jaxquant.io import safetensors_file, structure
 from jaxquant.io.errors import naming
 from jaxquant.io.like import fit
@@ -15,7 +17,7 @@ from jaxquant.io.placement import place
 from jaxquant.io.tensor import Tensor
 
 _METADATA_KEY = "jaxquant"
-_VERSION = 1
+_VERSION = 2
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -42,9 +44,16 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         return name
 
     with naming(f"Cannot save {path}"):
-        contents = {"version": _VERSION, "tree": structure.describe(tree, store)}
+        described = structure.describe(tree, store)
+        contents = {"version": _least_version(tree), "tree": described}
         text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
         safetensors_file.write(path, arrays, {_METADATA_KEY: text})
+
+
+def _least_version(tree: Any) -> int:
+    """A reader of version 1 knows no rotation. It can read every other file."""
+    leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
+    return 2 if any(is_qarray(leaf) and leaf.format.rotate for leaf in leaves) else 1
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = None) -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, float_dtype
-from jaxquant.formats.qarray import Layout, QArray, grouped_axes, stack_ndim
+from jaxquant.formats.qarray import Layout, QArray, RotatedQArray, grouped_axes, stack_ndim
 from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
 from jaxquant.io.tensor import Tensor
@@ -153,7 +153,7 @@ def _parse_array(record: Record, tensor: Tensor) -> Tensor:
 def _describe_quantized(q: QArray, store: Store) -> Record:
     q = jax.tree.map(_on_host, q)
     _check_parts(q)  # Or the file would replace a good one, and then fail to load.
-    fmt, parts = q.format, {name: getattr(q, name) for name in _PARTS}
+    fmt, parts = q.format, {name: getattr(q, name, None) for name in (*_PARTS, "input_scales")}
     return {
         "type": "quantized",
         "dtype": q.dtype.name,
@@ -167,7 +167,8 @@ def _describe_quantized(q: QArray, store: Store) -> Record:
             "offset": fmt.offset,
             "scale_dtype": fmt.scale_dtype.name,
             "double_quant": fmt.double_quant,
-        },
+        }
+        | ({"rotate": True} if fmt.rotate else {}),
         "tensors": {name: store(a, f"/{name}") for name, a in parts.items() if a is not None},
     }
 
@@ -183,10 +184,12 @@ def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
         raise ValueError(f"axis={axes} and batch_dims={stack} do not fit the shape {list(shape)}.")
     layout = Layout.of(shape, axes, stack)
     options = ("group_size", "offset", "scale_dtype", "double_quant")
-    fmt = Format(record["format"]["element"], **{name: record["format"][name] for name in options})
+    given = {name: record["format"][name] for name in options}
+    fmt = Format(record["format"]["element"], **given, rotate=record["format"].get("rotate", False))
     parts: dict[str, Any] = dict.fromkeys(_PARTS)
     parts |= {name: take(tensor) for name, tensor in record["tensors"].items()}
-    q = QArray(**parts, format=fmt, dtype=float_dtype("dtype", record["dtype"]), layout=layout)
+    kind = RotatedQArray if fmt.rotate else QArray
+    q = kind(**parts, format=fmt, dtype=float_dtype("dtype", record["dtype"]), layout=layout)
     _check_parts(q)
     if q.shape != shape:
         raise ValueError(f"the metadata says {list(shape)}, but the codes hold {list(q.shape)}.")

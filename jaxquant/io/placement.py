@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxquant.formats import tree_shardings
+from jaxquant.formats import sharding as leaf_sharding
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.io.errors import at, naming
 from jaxquant.io.leaves import Key
@@ -44,7 +44,7 @@ def _for_every_leaf(tree: Any, shardings: Any) -> Any:
             raise ValueError(f"{at(path)}: it was made for another format or axis than the file's.")
         return packed
 
-    mapped = tree_shardings.shardings(tree, of_floats)
+    mapped = leaf_sharding.shardings(tree, of_floats)
     return jax.tree.map_with_path(choose, tree, mapped, is_leaf=is_qarray)
 
 

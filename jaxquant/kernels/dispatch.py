@@ -1,6 +1,7 @@
 """Chooses a back end for a product."""
 
 import dataclasses
+import functools
 import importlib
 import math
 import os
@@ -10,9 +11,10 @@ from typing import Any, Literal, cast
 import jax
 
 from jaxquant import compat
-from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.qarray import RotatedQArray, is_qarray
 from jaxquant.kernels.device import ASSUMED, Device
 from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
+from jaxquant.kernels.rotated import run_rotated
 from jaxquant.kernels.routing import plain_types
 
 # Each back end's module, and the platform that it is confined to.
@@ -185,7 +187,10 @@ def _cannot_run(name: str, why: str) -> str:
 def run(operands: Operands, product: Product, request: Request) -> jax.Array:
     """Multiplies on `request.device` alone."""
     name, _ = choose(operands, product, request)
-    return load(name).run(operands, product, request.device)
+    backend = load(name)
+    if backend.takes_rotation(operands, product):
+        return backend.run(operands, product, request.device)
+    return run_rotated(functools.partial(backend.run, device=request.device), operands, product)
 
 
 def describe(operands: Operands, product: Product, request: Request) -> str:
@@ -199,6 +204,8 @@ def describe(operands: Operands, product: Product, request: Request) -> str:
     )
     if product.transposed and is_qarray(w):
         details.append("transposed")
+    if isinstance(operands.w, RotatedQArray):
+        details.append("rotated")
     if product.window:
         details.append("convolution")
     if operands.is_routed:

@@ -154,5 +154,8 @@ class Backend(Protocol):
     def describe(self, x: Any, w: Matrices, product: Product, device: Device) -> str:
         """The kernel that `run` would use."""
 
+    def takes_rotation(self, operands: Operands, product: Product) -> bool:
+        """Whether `run` can take a rotated weight. If not, it is given rotated activations."""
+
     def run(self, operands: Operands, product: Product, device: Device) -> jax.Array:
         """The product after its epilogue, in the shape of `product.result_shape`."""

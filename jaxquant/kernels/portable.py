@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats.dequantize import decode
+from jaxquant.formats.dequantize import decode, decode_rows
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.levels import unscaled
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack_planes
@@ -49,16 +49,25 @@ def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
     return "fused GEMV" if _is_gemv(x.shape[-2], w, product) else "decode and dot, tile by tile"
 
 
+def takes_rotation(operands: Operands, product: Product) -> bool:
+    return _is_convolution(operands, product)
+
+
 def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     if operands.is_routed:
         sums = functools.partial(_quantized_sums, product=product)
         return product.finish(routed_sums(sums, operands, product))
     x, w, _, index, _ = operands
-    if product.window and not operands.batch_shape:
-        assert isinstance(w, QArray)
+    if _is_convolution(operands, product):
+        assert isinstance(w, QArray) and product.window
         w = w if index is None else take_matrices(w, index)
         return product.epilogue(_convolve(x, w, product.window, product.transposed))
     return run_as_plain(_multiply, operands, product)
+
+
+def _is_convolution(operands: Operands, product: Product) -> bool:
+    """Whether XLA's convolution serves, which has one weight for all images."""
+    return product.window is not None and not operands.batch_shape
 
 
 def _multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
@@ -71,7 +80,7 @@ def _convolve(x: jax.Array, q: QArray, window: Window, transposed: bool) -> jax.
 
     This is always float compute: rounding each patch to int8 would make it several times slower.
     """
-    matrix = merge_groups(decode(q), depth_of(q))
+    matrix = decode_rows(q)
 
     def convolve(dtype: np.dtype) -> jax.Array:
         forward = functools.partial(window.convolve, matrix=matrix.astype(dtype))

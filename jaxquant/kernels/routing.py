@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant.formats.qarray import RotatedQArray
+from jaxquant.formats.rotation import stored_values
 from jaxquant.formats.trees import PyTree
 from jaxquant.kernels.interface import Matrices, Operands, Product
 
@@ -25,7 +27,10 @@ def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStr
     def taken(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*batch, *leaf.shape[w.ndim - 2 :]), leaf.dtype)
 
-    return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), x.dtype), jax.tree.map(taken, w)
+    dtype = x.dtype
+    if isinstance(w, RotatedQArray):
+        w, dtype = stored_values(w), dtype if product.transposed else jnp.dtype("float32")
+    return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), dtype), jax.tree.map(taken, w)
 
 
 def run_as_plain(multiply: PlainProduct, operands: Operands, product: Product) -> jax.Array:

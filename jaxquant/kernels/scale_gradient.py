@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxquant.formats.dequantize import decode
 from jaxquant.formats.packing import resize
-from jaxquant.formats.qarray import QArray, padded_depth_of
+from jaxquant.formats.qarray import QArray, RotatedQArray, padded_depth_of
 from jaxquant.formats.rearrange import with_channel_scales
+from jaxquant.formats.rotation import hadamard, input_scales_of, stored_values
 from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.portable import row_count, tile_weights
 from jaxquant.kernels.routing import flat_bounds, flat_index, flat_stack, take_matrices
@@ -73,8 +74,11 @@ def _of_matrices(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> QArra
     per_matrix = _per_group
     for _ in range(q.ndim - 2):
         per_matrix = jax.vmap(per_matrix)
-    operands = (a.astype(jnp.float32) for a in (by_channel, by_depth))
-    return pull_back(per_matrix(with_channel_scales(q), *operands).astype(plain.dtype))[0]
+    by_channel, by_depth = by_channel.astype(jnp.float32), by_depth.astype(jnp.float32)
+    if isinstance(q, RotatedQArray):
+        by_depth = hadamard(lax.collapse(by_depth, q.ndim - 2, -1) * input_scales_of(q))
+    parts = per_matrix(with_channel_scales(stored_values(q)), by_channel, by_depth)
+    return pull_back(parts.astype(plain.dtype))[0]
 
 
 def _float_parts(q: QArray) -> jax.Array:

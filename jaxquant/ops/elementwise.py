@@ -130,9 +130,10 @@ def _checked_operand(name: str, q: Any, function: str) -> QArray:
             f"`jaxquant.quantize({name}, 'int8')`; for a float one, `jaxquant.dequantize` the "
             "other operand."
         )
-    if q.format.element != "int8":
+    if q.format.element != "int8" or q.format.rotate:
+        wanted = "int8 QArrays that are not rotated" if q.format.rotate else "int8 QArrays"
         raise TypeError(
-            f"`{function}` takes int8 QArrays, but {name} is {q}. `jaxquant.dequantize` it, and "
+            f"`{function}` takes {wanted}, but {name} is {q}. `jaxquant.dequantize` it, and "
             "either compute in floats or quantize it as 'int8'."
         )
     validate(q)

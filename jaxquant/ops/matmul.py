@@ -111,6 +111,8 @@ def checked_call(left: Any, right: Any, options: Options) -> Call:
 
 
 def misaligned(q: QArray, axis: int) -> str:
+    if q.format.rotate and q.axis == axis:
+        return "its columns come from matrices of a stack, each with a rotation of its own"
     return (
         f"the product contracts axis {axis} of the weight, whose groups run along axis={q.axis}; "
         f"quantize it with axis={axis}"

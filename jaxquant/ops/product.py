@@ -19,11 +19,13 @@ from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from jaxquant.formats.qarray import QArray
+from jaxquant.formats.qarray import QArray, RotatedQArray
 from jaxquant.formats.rearrange import as_matrices
+from jaxquant.formats.rotation import stored_values
 from jaxquant.formats.trees import Shape
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.interface import Epilogue, Matrices, Operands
+from jaxquant.kernels.rotated import run_rotated
 from jaxquant.kernels.scale_gradient import float_leaves, scale_gradient
 from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.partition import partitioned
@@ -124,7 +126,7 @@ def _jvp(
     terms = []
     if _is_perturbed(tangent.x):
         terms.append(product(unbiased._replace(x=tangent.x), linear))
-    if _is_perturbed(tangent.w):
+    if _is_perturbed(stored_values(tangent.w) if isinstance(tangent.w, QArray) else tangent.w):
         dw = vary(_tangent_weight(operands.w, tangent.w), varying_axes(operands.x))
         terms.append(product(unbiased._replace(w=dw), linear))
     if _is_perturbed(tangent.bias):
@@ -152,7 +154,10 @@ def _tangent_weight(w: Matrices, tangent: Matrices) -> Matrices:
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
         return ad.instantiate_zeros(leaf_tangent) if is_float else leaf
 
-    return jax.tree.map(choose, w, tangent)
+    dw = jax.tree.map(choose, w, tangent)
+    if isinstance(w, RotatedQArray):  # Its input scales are constants, as its codes are.
+        return dataclasses.replace(dw, input_scales=w.input_scales)
+    return dw
 
 
 def _transpose(g: Any, *leaves: Any, spec: Spec, tree: PyTreeDef, **_: Any) -> list[Any]:
@@ -291,7 +296,8 @@ def _trace_body(operands: Operands, types: Operands, spec: Spec, is_one_shard: b
         return None
 
     def by_shard(operands: Operands) -> jax.Array:
-        return partitioned(_on_one_shard, _with_matrices(operands, spec), spec)
+        multiply = functools.partial(partitioned, _on_one_shard)
+        return run_rotated(multiply, _with_matrices(operands, spec), spec)
 
     return jax.make_jaxpr(by_shard)(operands)
 

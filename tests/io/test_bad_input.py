@@ -74,7 +74,7 @@ def test_a_foreign_file(content, message, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (("file", "version", 2), "format version 2.*Upgrade"),
+        (("file", "version", 3), "format version 3.*Upgrade"),
         (("file", "version", "1"), "not a format version"),
         (("file", "tree", None), "'tree' is missing"),
         (("layer", "keys", []), "'layer'.*key"),

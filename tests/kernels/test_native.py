@@ -52,9 +52,10 @@ def call_handler(**changes):
         "offsets": ABSENT,
         "block_scales": ABSENT,
         "centre": ABSENT,
+        "input_scales": ABSENT,
         **dict.fromkeys(("index", "bounds", "positions", "runs"), integers()),
         "result": (1, 2, 8),
-        "given": np.int64(0b1111111),
+        "given": np.int64(0b11111111),
         "transposed": False,
         "int8": False,
         "allow_vnni": True,
@@ -65,7 +66,7 @@ def call_handler(**changes):
         "unit": np.float32(1),
         "tree": ABSENT,
     } | changes
-    operands = [parts.pop(name) for name in list(parts)[:10]]
+    operands = [parts.pop(name) for name in list(parts)[:11]]
     result = jax.ShapeDtypeStruct(parts.pop("result"), jnp.float32)
     return np.asarray(jax.ffi.ffi_call(library.TARGET, result)(*operands, **parts))
 
@@ -85,6 +86,8 @@ def test_a_valid_call_runs(changes):
         ({"x": np.ones((1, 2, 64), np.float16)}, "dtype"),
         ({"x": np.ones((1, 2, 0), np.float32)}, "empty"),
         ({"index": np.zeros(1, np.float32)}, "wrong type"),
+        ({"input_scales": np.ones((1, 1, 32), jnp.bfloat16)}, "input scales"),
+        ({"input_scales": np.ones((1, 1, 64), np.uint8)}, "input scales"),
         ({"result": (1, 3, 8)}, "leading axes"),
         ({"result": (1, 2, 9)}, "shape of the codes"),
         ({"index": integers(0, 0)}, "one index for each part"),

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.format import element_of, group_length, has_byte_scales
-from jaxquant.formats.qarray import QArray
+from jaxquant.formats.qarray import QArray, RotatedQArray
 from jaxquant.formats.scales import byte_scale_values
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
@@ -32,6 +32,10 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
 
 
+def takes_rotation(operands: Operands, product: Product) -> bool:
+    return not product.transposed
+
+
 def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     """Reads the indexed matrices and the patches of an image where they lie."""
     x, q, bias, index, bounds = operands
@@ -47,9 +51,10 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
 
     element, is_int8 = element_of(q.format), product.compute == "int8"
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
+    input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
     codes, scales, *other_leaves = jax.tree.map(
         lambda leaf: lax.collapse(leaf, 0, q.ndim - 2),
-        (q.codes, q.scales, q.offsets, q.block_scales, centre),
+        (q.codes, q.scales, q.offsets, q.block_scales, centre, input_scales),
     )
     optional = [*other_leaves, matrices, bounds, positions, runs]
     # Under `shard_map` the result varies as x does, which its type must say.

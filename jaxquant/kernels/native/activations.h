@@ -55,10 +55,17 @@ class Activations {
         spans_(Arithmetic::kInteger ? CeilDiv(chunks, span_chunks) * rows_ : 0) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
     ParallelFor(workers, CeilDiv(rows_, task_rows), kBetweenSmallProducts, [&](int64_t task) {
-      const Scratch<float> patch(p.patches.positions ? p.inner() + kLanes : 0);
+      const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
       const int64_t end = first + std::min(rows_, (task + 1) * task_rows);
       for (int64_t row = first + task * task_rows; row < end; ++row) {
-        Prepare(row, ReadRow(p, row, patch.data()));
+        const float* x = ReadRow(p, row, copy.data());
+        if (p.w.input_scales) {
+          const Segment* segment = p.segment_of(row);
+          if (!segment) continue;
+          Rotate(x, p.w, segment->matrix, copy.data());
+          x = copy.data();
+        }
+        Prepare(row, x);
       }
     });
   }

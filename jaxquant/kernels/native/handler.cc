@@ -121,6 +121,15 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   w.centre = static_cast<const float*>(centre.untyped_data());
 }
 
+void ReadRotation(const ffi::AnyBuffer& input_scales, Problem& p) {
+  if (input_scales.element_count() == 0) return;
+  Require(!p.transposed, "a rotated product must contract the depth");
+  Require(input_scales.element_type() == ffi::BF16 &&
+              HasShape(input_scales, {p.w.matrices, 1, p.w.rotated_depth()}),
+          "the input scales must be bfloat16, and fill whole blocks for each matrix");
+  p.w.input_scales = static_cast<const uint16_t*>(input_scales.untyped_data());
+}
+
 // Returns the largest of some offsets.
 int64_t CheckedOffsets(const Integers& offsets) {
   Require(offsets.element_count() > 0, "a convolution needs both positions and runs");
@@ -187,6 +196,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   const auto offsets = optional.Next<ffi::AnyBuffer>();
   const auto block_scales = optional.Next<ffi::AnyBuffer>();
   const auto centre = optional.Next<ffi::AnyBuffer>();
+  const auto input_scales = optional.Next<ffi::AnyBuffer>();
   const auto index = optional.Next<Integers>();
   const auto bounds = optional.Next<Integers>();
   const auto positions = optional.Next<Integers>();
@@ -212,6 +222,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffe
   ReadCodes(codes, table, p);
   ReadScales(scales, offsets, group, p);
   ReadBlocks(block_scales, centre, block, tree, p);
+  ReadRotation(input_scales, p);
   ReadRouting(index, bounds, in[0], p);
 
   const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };

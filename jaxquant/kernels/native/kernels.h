@@ -32,6 +32,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "scales.h"
 #include "codes.h"
 #include "arithmetic.h"
+#include "rotation.h"
 #include "activations.h"
 #include "gemv.h"
 #include "strips.h"

@@ -1,6 +1,7 @@
 // One validated product, as the FFI handler hands it to the kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -20,15 +21,18 @@ struct Values {
   Type type;
 };
 
+constexpr int64_t kRotationBlock = 64;
+
 // A stack of packed matrices. Each leaf holds the whole stack, and is indexed flat.
 struct Weights {
   int64_t matrices;
   int64_t channels;
   int64_t depth;
   int bits;
-  const uint8_t* codes;  // [stack, channels, row_bytes]
-  const float* table;    // The 16 values of the codes, or null for integers.
-  float unit;            // Multiplies every scale. For int8 compute the table holds integers.
+  const uint16_t* input_scales;  // bfloat16 [matrices, rotated_depth]; null unless rotated.
+  const uint8_t* codes;          // [stack, channels, row_bytes]
+  const float* table;            // The 16 values of the codes, or null for integers.
+  float unit;  // Multiplies every scale. For int8 compute the table holds integers.
 
   int64_t groups;        // In one channel.
   int64_t group_chunks;  // In one full group.
@@ -45,6 +49,7 @@ struct Weights {
 
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
   int64_t row_bytes() const { return chunks() * kChunk * bits / 8; }
+  int64_t rotated_depth() const { return CeilDiv(depth, kRotationBlock) * kRotationBlock; }
   const uint8_t* rows(int64_t matrix) const { return codes + matrix * channels * row_bytes(); }
 };
 
@@ -64,7 +69,7 @@ struct Patches {
 struct Problem {
   Weights w;
   int64_t rows;
-  std::vector<Segment> segments;  // They do not overlap.
+  std::vector<Segment> segments;  // In order, and they do not overlap.
   std::vector<int64_t> order;     // Where each row lies in x and y. Empty if they are in order.
   Patches patches;
   bool transposed;  // Contract the channels, and not the depth.
@@ -75,6 +80,12 @@ struct Problem {
   int64_t inner() const { return transposed ? w.channels : w.depth; }
   int64_t outer() const { return transposed ? w.depth : w.channels; }
   int64_t place(int64_t row) const { return order.empty() ? row : order[row]; }
+  // The segment that holds a row, or null.
+  const Segment* segment_of(int64_t row) const {
+    const auto is_before = [&](const Segment& s) { return s.first + s.rows <= row; };
+    const auto found = std::partition_point(segments.begin(), segments.end(), is_before);
+    return found != segments.end() && found->first <= row ? &*found : nullptr;
+  }
   float* result(int64_t row) const { return y + place(row) * outer(); }
 };
 

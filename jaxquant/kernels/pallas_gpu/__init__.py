@@ -52,6 +52,10 @@ def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
     return ", ".join(parts)
 
 
+def takes_rotation(operands: Operands, product: Product) -> bool:
+    return False
+
+
 def run(
     operands: Operands, product: Product, device: Device, tile: Tile | None = None
 ) -> jax.Array:

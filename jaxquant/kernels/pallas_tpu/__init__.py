@@ -39,6 +39,10 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     return f"MXU blocks of {blocks}, scaling the {'sums' if plan.scales_sums else 'weights'}"
 
 
+def takes_rotation(operands: Operands, product: Product) -> bool:
+    return False
+
+
 def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     def multiply(x: jax.Array, q: Any, bias: jax.Array | None, product: Product) -> jax.Array:
         plan = plan_for(x, q, product, device)

@@ -1,0 +1,87 @@
+"""`Format(rotate=True)`: weights are stored in other coordinates, in which they round better.
+
+A channel `w` is stored as `H (w / s)`, where `s` holds the input scales and `H` is a Hadamard
+matrix in blocks. `H` is its own inverse, so the product with `x` is that of the stored values with
+`H (x * s)`. `H` spreads an outlier over its block, and `s` gives strong inputs finer steps.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.formats.packing import resize
+from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of
+
+BLOCK = 64  # kRotationBlock in rotation.h
+SCALE_DTYPE = np.dtype(jnp.bfloat16)
+
+# Without random signs, `H` would gather a block of like weights into one outlier.
+_SIGNS = np.array([1 - 2 * (0x9E3779B97F4A7C15 >> i & 1) for i in range(BLOCK)], np.float32)
+
+
+def padded_length(depth: int) -> int:
+    """Of the input scales. A shard that cuts a block then has too few, which `validate` sees."""
+    return depth + -depth % BLOCK
+
+
+@functools.cache
+def _matrix(size: int) -> np.ndarray:
+    """Sylvester's Hadamard matrix, scaled to be orthogonal."""
+    signs = np.ones((1, 1))
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    return (signs / np.sqrt(size)).astype(np.float32)
+
+
+def hadamard(a: jax.Array) -> jax.Array:
+    """`H` along the last axis. What is left after the whole blocks takes smaller powers of two."""
+    depth, parts, start, size = a.shape[-1], [], 0, BLOCK
+    while start < depth:
+        if count := (depth - start) // size:
+            blocks = a[..., start : start + count * size].reshape(*a.shape[:-1], count, size)
+            mixed = jnp.dot(blocks, _matrix(size), precision=lax.Precision.HIGHEST)
+            parts.append(lax.collapse(mixed, a.ndim - 1))
+        start, size = start + count * size, size // 2
+    return jnp.concatenate(parts, axis=-1) if parts else a
+
+
+def choose_input_scales(energy: jax.Array) -> jax.Array:
+    """Given each input's mean square, `[*stack, depth]`. They come rounded for storing."""
+    logarithms = jnp.log(energy)
+    magnitudes = jnp.exp((logarithms.mean(-1, keepdims=True) - logarithms) / 4)
+    signs = lax.broadcast_to_rank(np.resize(_SIGNS, energy.shape[-1]), energy.ndim)
+    # Without the barrier, XLA may drop a cast down that is followed by a cast up.
+    rounded = lax.optimization_barrier((signs * magnitudes).astype(SCALE_DTYPE))
+    return rounded.astype(jnp.float32)
+
+
+def rotated_moments(moments: jax.Array, input_scales: jax.Array) -> jax.Array:
+    """The second moments of `H (x * s)`, given those of `x` as `[*stack, depth, depth]`."""
+    scaled = moments * input_scales[..., :, None] * input_scales[..., None, :]
+    return hadamard(hadamard(scaled).mT)
+
+
+def with_rotation(q: QArray, input_scales: jax.Array, dtype: np.dtype) -> RotatedQArray:
+    """The array of `dtype` whose stored values are `q`. The inverse of `stored_values`."""
+    fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
+    fields |= {"format": dataclasses.replace(q.format, rotate=True), "dtype": dtype}
+    padded = resize(input_scales.astype(SCALE_DTYPE), padded_length(depth_of(q)))
+    return RotatedQArray(**fields, input_scales=padded)
+
+
+def stored_values(q: QArray) -> QArray:
+    """The array in its stored coordinates, where it may pass the range of its own dtype."""
+    if not isinstance(q, RotatedQArray):
+        return q
+    fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
+    plain = dataclasses.replace(q.format, rotate=False)
+    return QArray(**fields | {"format": plain, "dtype": np.dtype(np.float32)})
+
+
+def input_scales_of(q: RotatedQArray) -> jax.Array:
+    """float32 `[*stack, *channels or ones, depth]`. Like the codes, they carry no gradient."""
+    return lax.stop_gradient(q.input_scales)[..., : depth_of(q)].astype(jnp.float32)
