@@ -1,6 +1,7 @@
 """Make an ordinary JAX model smaller and faster without rewriting it."""
 
 from jaxquant import io, lora, optim
+from jaxquant.calibration.compress import compress
 from jaxquant.calibration.quantize_params import quantize_params
 from jaxquant.calibration.report import report
 from jaxquant.formats.dequantize import dequantize
@@ -22,6 +23,7 @@ __all__ = [
     "QArray",
     "add",
     "brgemm",
+    "compress",
     "dense",
     "dequantize",
     "explain",

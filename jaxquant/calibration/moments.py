@@ -220,26 +220,34 @@ def checked_batches(calibration: Any, method: str, params: Any, arguments: int) 
         return []
     if method == "absmax":
         raise ValueError("method='absmax' has no use for calibration; use 'search' or 'gptq'.")
+    return as_batches(calibration, params, f"method={method!r}", arguments)
+
+
+def as_batches(
+    calibration: Any, params: Any, needed_by: str, arguments: int | None = None
+) -> list[Batch]:
+    """Reads the calibration data. Each item must have so many `arguments`, if that is known."""
     if calibration is not None and not isinstance(calibration, Iterable):
         raise TypeError(f"calibration must be an iterable, not {type(calibration).__name__}.")
     batches = [] if calibration is None else list(calibration)
     if not batches:
         raise ValueError(
-            f"method={method!r} got no calibration data. Pass real inputs, such as "
+            f"{needed_by} got no calibration data. Pass real inputs, such as "
             "calibration=[(tokens,) for tokens in batches]."
         )
     for i, batch in enumerate(batches):
-        if not isinstance(batch, tuple | list) or len(batch) != arguments:
+        if not isinstance(batch, tuple | list) or arguments not in (None, len(batch)):
             found = (
                 f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch).__name__
             )
+            wanted = "arguments" if arguments is None else f"{arguments} argument(s)"
             raise TypeError(
-                f"Each item of calibration must be a tuple of fn's {arguments} argument(s) after "
+                f"Each item of calibration must be a tuple of fn's {wanted} after "
                 f"params, such as (tokens,), but item {i} is {found}."
             )
     stand_ins = jax.core.Tracer | jax.ShapeDtypeStruct
     if any(isinstance(leaf, stand_ins) for leaf in jax.tree.leaves((params, batches))):
-        raise TypeError("Calibration needs real values, so call quantize_params outside `jit`.")
+        raise TypeError("Calibration needs real values, so it cannot run under `jit`.")
     return batches
 
 

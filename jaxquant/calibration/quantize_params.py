@@ -57,19 +57,10 @@ def quantize_params(
       >>> qparams["table"].axis, qparams["head"].axis
       (1, 0)
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
+    paths, arrays, rebuild = float_arrays(fn, params)
     check_method(method, (*UNCALIBRATED_METHODS, "gptq"))
     batches = checked_batches(calibration, method, params, len(args))
     choose = format if callable(format) else _always(as_format(format))
-    leaves = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
-    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
-    arrays, rebuild = split_arrays(params)
-    for path, array in zip(paths, arrays, strict=True):
-        if is_qarray(array):
-            raise TypeError(
-                f"params is already quantized at {path!r}: {array}. Pass the float parameters."
-            )
 
     # `params` is the first argument, so its arrays are the first operands.
     candidates = [i for i, array in enumerate(arrays) if why_not_a_weight(array) is None]
@@ -101,6 +92,21 @@ def quantize_params(
             arrays[i] = jax.block_until_ready(q)  # So that one leaf's temporaries exist at a time.
             progress.update(q.size)
     return rebuild(arrays)
+
+
+def float_arrays(fn: Any, params: PyTree) -> tuple[list[str], list[Any], Callable[[Any], PyTree]]:
+    """The paths and the arrays of a float model, and a function that rebuilds it around others."""
+    if not callable(fn):
+        raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
+    leaves = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
+    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
+    arrays, rebuild = split_arrays(params)
+    for path, array in zip(paths, arrays, strict=True):
+        if is_qarray(array):
+            raise TypeError(
+                f"params is already quantized at {path!r}: {array}. Pass the float parameters."
+            )
+    return paths, arrays, rebuild
 
 
 def _usable(name: str, moments: Moments) -> np.ndarray | None:

@@ -78,8 +78,8 @@ def stored_values(q: QArray) -> QArray:
     if not isinstance(q, RotatedQArray):
         return q
     fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
-    plain = dataclasses.replace(q.format, rotate=False)
-    return QArray(**fields | {"format": plain, "dtype": np.dtype(np.float32)})
+    fields |= {"format": dataclasses.replace(q.format, rotate=False), "dtype": np.dtype(np.float32)}
+    return QArray(**fields)
 
 
 def input_scales_of(q: RotatedQArray) -> jax.Array:

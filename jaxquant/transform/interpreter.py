@@ -16,8 +16,7 @@ def evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
     """Like `jax.core.eval_jaxpr`. The results may be `Weight`s too."""
     jaxpr, consts = open_jaxpr(closed)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-    users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    last_use = {v: i for i, used in enumerate(users) for v in used if not isinstance(v, Literal)}
+    last_use = nested.last_uses(jaxpr)
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else env[atom]

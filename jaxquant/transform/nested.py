@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
 from jaxquant.compat import scan_counts
@@ -29,6 +29,12 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Runs an equation as it is, on plain arrays."""
     result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def last_uses(jaxpr: Any) -> dict[Any, int]:
+    """The last equation that reads each variable, after which its value can be freed."""
+    users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {v: i for i, used in enumerate(users) for v in used if not isinstance(v, Literal)}
 
 
 def _floats(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:

@@ -166,6 +166,7 @@ def test_shards_that_cut_a_block(normal):
 
 
 @pytest.mark.parametrize("method", ["search", "gptq"])
+@pytest.mark.sweep
 def test_with_calibration_strong_inputs_get_finer_steps(method, normal):
     sizes = np.exp(1.5 * normal(1, 128))
     w, data, x = normal(128, 24), normal(1000, 128) * sizes, normal(1000, 128) * sizes

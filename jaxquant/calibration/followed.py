@@ -1,0 +1,196 @@
+"""`Followed`: a `Weight` that tells a `Stream` of each use of each of its matrices.
+
+It runs outside `jit`, so it knows which rows meet which matrix, however the model picks them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.calibration.discovery import Use
+from jaxquant.formats.rearrange import Selector
+from jaxquant.formats.trees import Shape
+from jaxquant.transform.axes import AxisMap
+from jaxquant.transform.dot import Dot
+from jaxquant.transform.weight import Multiplier, Structure, Weight, static
+
+
+class Matrix(NamedTuple):
+    """Names one matrix of one leaf."""
+
+    leaf: int
+    position: int  # In the leaf's flattened stack.
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A float weight that is to be quantized."""
+
+    values: jax.Array
+    use: Use
+
+    @property
+    def stack(self) -> Shape:
+        return self.values.shape[: self.use.batch_dims]
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The grouped axes of one matrix."""
+        return tuple(axis - self.use.batch_dims for axis in self.use.axis)
+
+    def matrix(self, position: int) -> jax.Array:
+        return self.values[np.unravel_index(position, self.stack)] if self.stack else self.values
+
+
+class Stream(Protocol):
+    """Decides which values a matrix has, and hears how it is used."""
+
+    def product(
+        self, matrix: Matrix, x: jax.Array, multiply: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        """The product with `x[..., depth]`, which `multiply` computes from the matrix's values."""
+
+    def values(self, matrix: Matrix, select: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """For any other use: the part that `select` takes from the matrix's values."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Taken:
+    """Which parts of a leaf a value holds."""
+
+    positions: jax.Array  # Of its matrices, in the shape of their stack.
+    sizes: Shape = static()  # Of each matrix.
+    picks: tuple[tuple[int, ...] | None, ...] = static()  # Along each of those axes; None for all.
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.positions.shape, *self.sizes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def select(self, matrix: jax.Array) -> jax.Array:
+        for axis, picks in enumerate(self.picks):
+            matrix = matrix if picks is None else jnp.take(matrix, np.array(picks), axis)
+        return matrix
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Followed(Weight):
+    source: Taken
+    stream: Stream = static()
+    leaf: int = static()
+    grouped: tuple[int, ...] = static()
+
+    @classmethod
+    def of(cls, index: int, leaf: Leaf, stream: Stream) -> "Followed":
+        shape, sizes = leaf.values.shape, leaf.values.shape[len(leaf.stack) :]
+        positions = jnp.arange(math.prod(leaf.stack)).reshape(leaf.stack)
+        grouped = tuple(axis - len(shape) for axis in leaf.use.axis)
+        taken = Taken(positions, sizes, (None,) * len(sizes))
+        return cls(taken, AxisMap.identity(shape), stream, index, grouped)
+
+    def structure(self) -> Structure:
+        return Structure(self.source.positions.ndim, self.grouped)
+
+    def source_values(self, use: str) -> jax.Array:
+        matrices = (Matrix(self.leaf, int(p)) for p in np.ravel(self.source.positions))
+        parts = [self.stream.values(matrix, self.source.select) for matrix in matrices]
+        return jnp.stack(parts).reshape(self.source.shape)
+
+    def select_source(self, source_axis: int, selector: Selector) -> Taken:
+        taken = self.source
+        if source_axis < -len(taken.sizes):
+            positions = selector(taken.positions, source_axis + taken.ndim)
+            return dataclasses.replace(taken, positions=positions)
+        sizes, picks = list(taken.sizes), list(taken.picks)
+        kept = selector(jnp.array(picks[source_axis] or np.arange(sizes[source_axis])), 0)
+        sizes[source_axis], picks[source_axis] = len(kept), tuple(kept.tolist())
+        return Taken(taken.positions, tuple(sizes), tuple(picks))
+
+    def shard_source(self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool) -> None:
+        return None
+
+    def multiplier(self, dot: Dot) -> Multiplier | None:
+        grouped = {axis for axis in self.grouped if self.source.shape[axis] > 1}
+        if dot.inner_axes != grouped or dot.batch_axes is None or 0 in dot.shape:
+            return None
+        stack = range(-self.source.ndim, -len(self.source.sizes))
+        is_by_matrix = dot.batch_axes == {axis for axis in stack if self.source.shape[axis] > 1}
+        return _multiply if dot.bounds is None or is_by_matrix else None
+
+
+def _multiply(weight: Followed, dot: Dot) -> jax.Array:
+    taken = weight.source
+    stack, own = range(-taken.ndim, -len(taken.sizes)), range(-len(taken.sizes), 0)
+    paired = [axis for axis in own if axis in (dot.batch_axes or ())]
+    outer = [axis for axis in own if axis not in (*paired, *weight.grouped)]
+    order = (*paired, *outer, *weight.grouped)
+
+    def of_matrix(position: int, x: jax.Array) -> jax.Array:
+        matrix = Matrix(weight.leaf, position)
+        return weight.stream.product(matrix, x, lambda w: _product(x, taken.select(w), order))
+
+    def kernel(x: jax.Array, window: Any) -> jax.Array:
+        positions = np.ravel(taken.positions)
+        if dot.bounds is not None:
+            positions = _position_of_each_row(positions, dot.bounds_of(stack), len(x))
+        count = math.prod(taken.shape[axis] for axis in paired)
+        parts = jnp.asarray(x, jnp.float32).reshape(len(positions), count, -1, x.shape[-1])
+        channels = math.prod(taken.shape[axis] for axis in outer)
+        return _by_matrix(of_matrix, parts, positions, channels).reshape(*x.shape[:-1], channels)
+
+    return dot.compute(kernel, [*stack, *paired], weight.grouped, outer)
+
+
+def _position_of_each_row(positions: np.ndarray, bounds: jax.Array, rows: int) -> np.ndarray:
+    """-1 stands for a row that is in no group."""
+    found = np.full(rows, -1)
+    for position, (start, end) in zip(positions, np.maximum(bounds, 0), strict=True):
+        found[start:end] = position
+    return found
+
+
+def _by_matrix(
+    of_matrix: Callable[[int, jax.Array], jax.Array],
+    parts: jax.Array,
+    positions: np.ndarray,
+    channels: int,
+) -> jax.Array:
+    if positions.min() == positions.max() >= 0:
+        return of_matrix(int(positions[0]), parts)
+    y = jnp.zeros((*parts.shape[:-1], channels), jnp.float32)
+    for position in np.unique(positions[positions >= 0]):
+        own = np.flatnonzero(positions == position)
+        # Padding to a power of two keeps the number of programs to compile small.
+        padding = (1 << (len(own) - 1).bit_length()) - len(own)
+        own = np.pad(own, (0, padding), constant_values=len(positions))
+        x = parts.at[own].get(mode="fill", fill_value=0)
+        y = y.at[own].set(of_matrix(int(position), x), mode="drop")
+    return y
+
+
+# Under the checkpoint, a backward pass keeps the weight itself and not a transposed copy.
+@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
+def _product(x: jax.Array, w: jax.Array, order: tuple[int, ...]) -> jax.Array:
+    """`x` is `[parts, paired, rows, depth]`, and `order` brings `w` to `[paired, outer, depth]`."""
+    w = w.astype(jnp.float32).transpose(order).reshape(x.shape[1], -1, x.shape[-1])
+    if len(w) == 1:  # XLA:CPU is much faster with no batch axis.
+        y = jnp.dot(x.reshape(-1, x.shape[-1]), w[0].T, precision=lax.Precision.HIGHEST)
+        return y.reshape(*x.shape[:-1], -1)
+    return jnp.einsum("pbrk,bnk->pbrn", x, w, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,164 @@
+"""Measures on the float model how much each matrix, and each row that it multiplies, matters."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant.calibration import distances
+from jaxquant.calibration.followed import Followed, Leaf, Matrix
+from jaxquant.calibration.moments import Moments
+from jaxquant.calibration.progress import progress_bar
+from jaxquant.calibration.walk import Steps, Streams, Walker, finish, run_equation
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.transform.tracing import Traced
+from jaxquant.transform.weight import values_of
+
+
+class Inputs:
+    """Running sums over the rows that meet one matrix, each weighted by how much it matters."""
+
+    def __init__(self) -> None:
+        self.gram: Any = 0.0
+        self._sum = self._sum_of_squares = 0.0
+
+    def add(self, x: jax.Array, weights: np.ndarray) -> None:
+        self.gram += weighted_gram(x, x, weights)
+        self._sum += weights.sum(dtype=float)
+        self._sum_of_squares += np.square(weights, dtype=float).sum()
+
+    def moments(self) -> Moments | None:
+        """None if no row mattered. A few heavy rows count as only so many."""
+        if not self._sum:
+            return None
+        return Moments(np.asarray(self.gram), np.array([self._sum**2 / self._sum_of_squares]))
+
+
+@jax.jit
+def weighted_gram(a: jax.Array, b: jax.Array, weights: jax.Array) -> jax.Array:
+    """A row of weight zero adds nothing, whatever it holds."""
+    weights = weights.reshape(-1, 1)
+    a, b = (jnp.where(weights > 0, rows.reshape(len(weights), -1), 0) for rows in (a, b))
+    return jnp.dot((a * weights).T, b, precision=lax.Precision.HIGHEST)
+
+
+@dataclasses.dataclass
+class Sensitivity:
+    """Of one matrix. Both sums give the distance that an error of one in a weight makes."""
+
+    inputs: Inputs = dataclasses.field(default_factory=Inputs)
+    through_products: float = 0.0  # Summed over all of its weights.
+    through_values: float = 0.0
+    is_reused: bool = False  # One call of the model has several products with it.
+
+
+# For each product of one batch in turn, the weight of each row; None if it has no effect.
+RowWeights = list[np.ndarray | None]
+
+
+def measure(
+    batches: Sequence[Traced], leaves: Mapping[int, Leaf], distance: distances.Distance
+) -> tuple[dict[Matrix, Sensitivity], list[RowWeights]]:
+    found: dict[Matrix, Sensitivity] = collections.defaultdict(Sensitivity)
+    rng, row_weights = np.random.default_rng(0), []
+    for i, traced in enumerate(progress_bar(batches, desc="Measuring")):
+        stream = _Measuring(leaves, found)
+        outputs, pull_back, others = jax.vjp(
+            functools.partial(stream.run, traced), jnp.float32(0), has_aux=True
+        )
+        distances.check_outputs(distance, outputs, i)
+        rebuild = functools.partial(whole_result, traced, others)
+        pull_back(distances.random_direction(distance, outputs, rebuild, rng))
+        row_weights.append(stream.row_weights)
+        del outputs, pull_back  # Or they would outlive the next batch's forward pass.
+    return found, row_weights
+
+
+def split_results(results: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+    """The float arrays, and the others by their place."""
+    others = {i: a for i, a in enumerate(results) if not jnp.issubdtype(a.dtype, jnp.floating)}
+    return [a for i, a in enumerate(results) if i not in others], others
+
+
+def whole_result(traced: Traced, others: Mapping[int, Any], floats: Sequence[jax.Array]) -> Any:
+    remaining, places = iter(floats), range(len(floats) + len(others))
+    return traced.rebuild_result(others[i] if i in others else next(remaining) for i in places)
+
+
+class _Measuring:
+    """The `Stream` for one batch. It records when the backward pass comes by."""
+
+    def __init__(self, leaves: Mapping[int, Leaf], found: dict[Matrix, Sensitivity]) -> None:
+        self._leaves, self._found = leaves, found
+        self._multiplied: set[Matrix] = set()
+        self.row_weights: RowWeights = []
+
+    def run(self, traced: Traced, probe: jax.Array) -> tuple[list[Any], dict[int, Any]]:
+        """Every use of a weight depends on `probe`, so that its gradient passes them all."""
+        self._probe = probe
+        args = [
+            (Followed.of(i, self._leaves[i], self) if i in self._leaves else dequantize(a),)
+            for i, a in enumerate(traced.arrays)
+        ]
+        results = finish(Walker(1, self._apply).walk(traced.jaxpr, args))
+        return split_results([jnp.asarray(values_of(y, "being returned")) for (y,) in results])
+
+    def _apply(self, eqn: JaxprEqn, args: list[Streams]) -> Steps:
+        yield from ()
+        return [(y,) for y in run_equation(eqn, [a for (a,) in args])]
+
+    def product(
+        self, matrix: Matrix, x: jax.Array, multiply: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        found, place = self._found[matrix], len(self.row_weights)
+        found.is_reused |= matrix in self._multiplied
+        self._multiplied.add(matrix)
+        self.row_weights.append(None)
+
+        def record(g: jax.Array, x: jax.Array) -> None:
+            effect, energy = map(np.asarray, _row_sums(g, x))
+            found.through_products += np.dot(effect.ravel().astype(float), energy.ravel())
+            # The effect itself rests on too few rows, so its root is the weight.
+            self.row_weights[place] = weights = np.sqrt(effect)
+            found.inputs.add(x, weights)
+
+        y = multiply(self._leaves[matrix.leaf].matrix(matrix.position))
+        return _tap(record, y, x, self._probe)
+
+    def values(self, matrix: Matrix, select: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        found = self._found[matrix]
+
+        def record(g: jax.Array, _: None) -> None:
+            found.through_values += np.nansum(np.square(np.asarray(g, float)))
+
+        values = select(self._leaves[matrix.leaf].matrix(matrix.position))
+        return _tap(record, values, None, self._probe)
+
+
+@jax.jit
+def _row_sums(g: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A row that is not finite has no effect, since the model's output is finite."""
+    effect, energy = jnp.square(g).sum(-1), jnp.square(x).sum(-1)
+    is_finite = jnp.isfinite(effect) & jnp.isfinite(energy)
+    return jnp.where(is_finite, effect, 0), jnp.where(is_finite, energy, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tap(record: Callable[..., None], y: jax.Array, x: Any, probe: jax.Array) -> jax.Array:
+    """Returns `y`. The backward pass calls `record` with its gradient, and `x`."""
+    return y
+
+
+def _tap_backward(record: Callable[..., None], x: Any, g: jax.Array) -> tuple[Any, ...]:
+    record(g, x)
+    return g, None, None
+
+
+_tap.defvjp(lambda record, y, x, probe: (y, x), _tap_backward)

@@ -1,0 +1,201 @@
+"""GPTQ in the order in which the model runs, so that each matrix corrects the errors before it.
+
+Every batch runs twice over: through the float model, and through the one that is being quantized.
+All of them pause at a matrix that is still in float. It is then rounded so that, on the quantized
+model's inputs, it gives what the float matrix gives on the float model's.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant.calibration.followed import Followed, Leaf, Matrix
+from jaxquant.calibration.moments import Moments
+from jaxquant.calibration.sensitivity import Inputs, RowWeights, Sensitivity, weighted_gram
+from jaxquant.calibration.walk import Steps, Streams, Walker, has_weight, run_equation
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import Format
+from jaxquant.formats.qarray import QArray
+from jaxquant.formats.quantize import quantize_anywhere
+from jaxquant.transform.tracing import Traced
+from jaxquant.transform.weight import Weight
+
+Transform = Callable[[jax.Array], jax.Array]
+
+
+class Rounding:
+    """The matrices that are quantized so far, and the inputs of those that are next."""
+
+    def __init__(
+        self,
+        leaves: Mapping[int, Leaf],
+        formats: Mapping[int, Format | None],
+        measured: Mapping[Matrix, Sensitivity],
+        on_progress: Callable[[int], Any],
+    ) -> None:
+        self.leaves, self._formats, self._measured = leaves, formats, measured
+        self._on_progress = on_progress
+        self._done: dict[Matrix, QArray] = {}
+        self._decoded: dict[Matrix, jax.Array] = {}
+        self._inputs: dict[Matrix, Inputs] = collections.defaultdict(Inputs)
+        self._errors: dict[Matrix, Any] = collections.defaultdict(float)
+
+    def run(
+        self, batches: Sequence[Traced], row_weights: Sequence[RowWeights]
+    ) -> dict[int, QArray]:
+        stacks = {
+            i: [Matrix(i, position) for position in range(math.prod(leaf.stack))]
+            for i, leaf in self.leaves.items()
+            if self._formats[i]
+        }
+        pairs = zip(batches, row_weights, strict=True)
+        running = [_Twins(self, weights).walk(traced) for traced, weights in pairs]
+        while running and len(self._done) < sum(map(len, stacks.values())):
+            running = [steps for steps in running if next(steps, "ended") is None]
+            self._decoded.clear()
+            while self._inputs:
+                matrix, inputs = self._inputs.popitem()
+                self._round(matrix, inputs.moments(), self._errors.pop(matrix, None))
+        return {i: self._stacked(i, matrices) for i, matrices in stacks.items()}
+
+    def _stacked(self, leaf: int, matrices: Sequence[Matrix]) -> QArray:
+        def stack(*parts: jax.Array) -> jax.Array:
+            return jnp.stack(parts).reshape(*self.leaves[leaf].stack, *parts[0].shape)
+
+        return jax.tree.map(stack, *map(self._quantized, matrices))
+
+    def float_values(self, matrix: Matrix) -> jax.Array:
+        return self.leaves[matrix.leaf].matrix(matrix.position)
+
+    def quantized_values(self, matrix: Matrix) -> jax.Array:
+        if self._formats[matrix.leaf] is None:
+            return self.float_values(matrix)
+        if matrix not in self._decoded:
+            self._decoded[matrix] = dequantize(self._quantized(matrix))
+        return self._decoded[matrix]
+
+    def needs_inputs(self, matrix: Matrix) -> bool:
+        """A reused matrix takes the float model's inputs, as its first product is not typical."""
+        is_open = self._formats[matrix.leaf] is not None and matrix not in self._done
+        return is_open and not self._measured[matrix].is_reused
+
+    def add_inputs(
+        self, matrix: Matrix, x: jax.Array, float_x: jax.Array, weights: np.ndarray | None
+    ) -> None:
+        inputs = self._inputs[matrix]
+        if weights is not None:
+            inputs.add(x, weights)
+            self._errors[matrix] += weighted_gram(x, float_x - x, weights)
+
+    def _quantized(self, matrix: Matrix) -> QArray:
+        if matrix not in self._done:
+            self._round(matrix, self._measured[matrix].inputs.moments(), None)
+        return self._done[matrix]
+
+    def _round(self, matrix: Matrix, moments: Moments | None, errors: jax.Array | None) -> None:
+        if matrix in self._done:
+            return
+        w, axes = jnp.asarray(self.float_values(matrix)), self.leaves[matrix.leaf].axes
+        prior = moments.regularized() if moments else None
+        if moments and errors is not None:
+            # This is the factor by which `regularized` shrank the correlations.
+            unit = np.diagonal(moments.sums).mean() * (1 + moments.damping()[0])
+            w = _corrected(w, prior, errors / (unit or 1), axes)
+        fmt: Any = self._formats[matrix.leaf]
+        q = quantize_anywhere(w, fmt, axes, 0, "gptq" if moments else "search", prior)
+        self._done[matrix] = jax.block_until_ready(q)
+        self._measured[matrix].inputs = Inputs()  # Frees its moments.
+        self._on_progress(q.size)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _corrected(w: jax.Array, moments: jax.Array, errors: jax.Array, axes: tuple[int, ...]) -> Any:
+    """The least-squares weights, given `errors`, the sum of `x.T @ (float_x - x)`."""
+    front = jnp.moveaxis(w, axes, range(len(axes)))
+    columns = front.reshape(len(moments), -1).astype(jnp.float32)
+    target = jnp.dot(errors, columns, precision=lax.Precision.HIGHEST)
+    change = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(moments), target)
+    corrected = (columns + change).astype(w.dtype).reshape(front.shape)
+    return jnp.moveaxis(
+        jnp.where(jnp.isfinite(corrected), corrected, front), range(len(axes)), axes
+    )
+
+
+class _Twins:
+    """Runs one batch through both models."""
+
+    def __init__(self, rounding: Rounding, row_weights: RowWeights) -> None:
+        self._float = _FloatStream(rounding, row_weights)
+        self._quantized = _QuantizedStream(rounding, self._float)
+        self._leaves = rounding.leaves
+
+    def walk(self, traced: Traced) -> Steps:
+        def twins(i: int, array: Any) -> Streams:
+            if i not in self._leaves:
+                return (dequantize(array),) * 2
+            return tuple(Followed.of(i, self._leaves[i], s) for s in (self._float, self._quantized))
+
+        args = [twins(i, array) for i, array in enumerate(traced.arrays)]
+        return Walker(2, self._apply).walk(traced.jaxpr, args)
+
+    def _apply(self, eqn: JaxprEqn, args: list[Streams]) -> Steps:
+        self._float.seen.clear()
+        floats = run_equation(eqn, [a for a, _ in args])
+        if not has_weight(args) and all(a is b for a, b in args):
+            return [(y, y) for y in floats]
+        self._quantized.start()
+        results = run_equation(eqn, [b for _, b in args])
+        if self._quantized.is_waiting:
+            del results
+            yield
+            self._quantized.start()
+            results = run_equation(eqn, [b for _, b in args])
+        # Both take the float model's decisions, such as its routing, so that their rows match.
+        return [(a, b if _is_float(a) else a) for a, b in zip(floats, results, strict=True)]
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Weight) or jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+
+
+class _FloatStream:
+    def __init__(self, rounding: Rounding, row_weights: RowWeights) -> None:
+        self._rounding, self._row_weights = rounding, iter(row_weights)
+        # The inputs of the current equation's products, and the weights of their rows.
+        self.seen: list[tuple[jax.Array, np.ndarray | None]] = []
+
+    def product(self, matrix: Matrix, x: jax.Array, multiply: Transform) -> jax.Array:
+        self.seen.append((x, next(self._row_weights)))
+        return multiply(self._rounding.float_values(matrix))
+
+    def values(self, matrix: Matrix, select: Transform) -> jax.Array:
+        return select(self._rounding.float_values(matrix))
+
+
+class _QuantizedStream:
+    def __init__(self, rounding: Rounding, twin: _FloatStream) -> None:
+        self._rounding, self._twin = rounding, twin
+
+    def start(self) -> None:
+        self._float_inputs, self.is_waiting = iter(self._twin.seen), False
+
+    def product(self, matrix: Matrix, x: jax.Array, multiply: Transform) -> jax.Array:
+        float_x, weights = next(self._float_inputs)
+        if not self._rounding.needs_inputs(matrix):
+            return multiply(self._rounding.quantized_values(matrix))
+        self._rounding.add_inputs(matrix, x, float_x, weights)
+        self.is_waiting = True
+        result = jax.eval_shape(multiply, self._rounding.float_values(matrix))
+        return jnp.zeros(result.shape, result.dtype)  # The equation will run again.
+
+    def values(self, matrix: Matrix, select: Transform) -> jax.Array:
+        return select(self._rounding.quantized_values(matrix))

@@ -1,0 +1,208 @@
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import jaxquant as jq
+from harness import reference
+from harness.reference import f64, relative_error
+from tests.transform import test_sharded_model as sharded
+from tests.transform.checks import as_floats, is_quantized
+from tests.transform.test_convolutions import CONVOLUTIONS
+from tests.transform.test_experts import EXPERTS
+from tests.transform.test_joined import JOINED
+from tests.transform.test_nested import NESTED
+from tests.transform.test_products import PRODUCTS
+
+USES = PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED
+
+
+def chain(params, x):
+    return functools.reduce(jnp.matmul, params, x)
+
+
+def nbytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def least_bytes(fn, params, batches, **options):
+    with pytest.raises(ValueError, match="cannot be met") as caught:
+        jq.compress(fn, params, batches, max_bytes=1, **options)
+    return int(re.search(r"least that can is (\d+)", str(caught.value))[1])
+
+
+def error_of(fn, params, qparams, x):
+    got, want = (
+        np.concatenate([f64(y).ravel() for y in jax.tree.leaves(fn(p, x))])
+        for p in (as_floats(qparams), params)
+    )
+    return relative_error(got, want)
+
+
+@pytest.fixture
+def layers(normal):
+    return [normal(128, 128) / 11 for _ in range(3)]
+
+
+@pytest.fixture
+def inputs(normal):
+    """Draws rows that are of unequal size, and mostly vary together."""
+    mixing, sizes = normal(10, 128), np.exp(normal(1, 128))
+    return lambda rows: (normal(rows, 10) @ mixing + normal(rows, 128) / 2) * sizes
+
+
+def test_it_beats_gptq_of_the_same_size_on_new_inputs(layers, inputs):
+    batches, x, fmt = [(inputs(512),)], inputs(512), jq.Format("nf4", double_quant=True)
+    by_hand = jq.quantize_params(chain, layers, x, format=fmt, method="gptq", calibration=batches)
+    qparams = jq.compress(chain, layers, batches, max_bytes=nbytes(by_hand) + 800)
+    assert error_of(chain, layers, qparams, x) < 0.8 * error_of(chain, layers, by_hand, x)
+
+
+def test_a_layer_makes_up_for_the_one_before(normal):
+    """The first is far the larger, so it gets 4 bits. The second can undo most of its error."""
+    params, x = [normal(128, 1024) / 11, normal(1024, 8) / 32], normal(8192, 128)
+    first, second = jq.compress(chain, params, [(x,)], bits=4.6)
+    assert (first.format.element, second.format.element) == ("nf4", "int8")
+    uncorrected = error_of(chain, params, [first, params[1]], x := normal(512, 128))
+    assert error_of(chain, params, [first, second], x) < 0.5 * uncorrected
+
+
+def test_the_bits_go_where_they_count_and_the_budget_holds(layers, inputs):
+    def fn(params, x):
+        return x @ params[0] / 100 + x @ params[1] + x @ params[2] / 100 + params[3][None]
+
+    params, batches = [*layers, np.ones(128, np.float32)], [(inputs(512),)]
+    *weights, bias = jq.compress(fn, params, batches, bits=5.7)
+    assert [q.format.element for q in weights] == ["nf4", "int8", "nf4"]
+    assert 8 * nbytes(weights) <= 5.7 * 3 * 128 * 128
+    assert bias is params[3]
+    least = least_bytes(fn, params, batches)
+    assert nbytes(jq.compress(fn, params, batches, max_bytes=least)) == least
+
+
+def test_rows_that_cannot_affect_the_output_count_for_nothing(layers, inputs):
+    def masked(params, x, mask):
+        return jnp.where(mask[:, None], chain(params, x), 0)
+
+    x, mask = inputs(512), np.arange(512) < 300
+    results = [
+        jq.compress(masked, layers, [(np.where(mask[:, None], x, np.float32(padding)), mask)])
+        for padding in (0, 1e6, np.nan)
+    ]
+    chex.assert_trees_all_equal(*results)
+
+
+def test_a_generator_of_batches_of_different_lengths(layers, inputs):
+    batches, x = ((inputs(rows),) for rows in (512, 1)), inputs(512)
+    assert error_of(chain, layers, jq.compress(chain, layers, batches), x) < 0.06
+
+
+@pytest.mark.parametrize(
+    "distance", ["kl", lambda a, b: jnp.abs(a - b)[:, :64].mean()], ids=["kl", "function"]
+)
+@pytest.mark.sweep
+def test_a_weight_that_the_distance_ignores_gets_the_fewest_bits(distance, layers, inputs):
+    def logits(params, x):
+        ruled_out = 100 * x @ params[1] - 1e5
+        return jnp.concatenate([(x @ params[0] / 10)[:, :64], ruled_out], axis=1)
+
+    batches = [(inputs(512),)]
+    for chosen, elements in ((distance, ["int8", "nf4"]), ("mse", ["nf4", "int8"])):
+        qparams = jq.compress(logits, layers[:2], batches, bits=6.5, distance=chosen)
+        assert [q.format.element for q in qparams] == elements
+
+
+def test_tables_are_weights_unless_where_leaves_them_out(layers):
+    def fn(params, ids):
+        return (params["table"][ids] + params["positions"][:64]) @ params["table"].T
+
+    params, ids = {"table": layers[0], "positions": layers[1]}, np.arange(64) * 2
+    qparams = jq.compress(fn, params, [(ids,)], where=lambda path, w: path == "table")
+    assert qparams["positions"] is params["positions"]
+    assert error_of(fn, params, qparams, ids + 1) < 0.15
+    assert is_quantized(jq.compress(lambda w, ids: w[ids], layers[0], [(ids,)]))
+
+
+@pytest.mark.parametrize("name", [*USES, *NESTED])
+@pytest.mark.sweep
+def test_every_use_of_a_weight_is_calibrated(name, normal, monkeypatch):
+    fn, w_shape, x_shape = USES[name][:3] if name in USES else (*NESTED[name][:2], (3, 40))
+    w, x, methods = normal(*w_shape) / 7, normal(*x_shape), []
+    x.flat[0] = 9  # Takes the branch that multiplies.
+
+    def quantize(w, fmt, axes, batch_dims, method, moments):
+        methods.append(method)
+        return jq.quantize(w, "int8", axis=axes, batch_dims=batch_dims)
+
+    monkeypatch.setattr("jaxquant.calibration.allocation.allocate", first_option)
+    monkeypatch.setattr("jaxquant.calibration.sequential.quantize_anywhere", quantize)
+    q = jq.compress(fn, w, [(x,)], bits=32)
+    assert "gptq" in methods
+    assert relative_error(reference.decode(q), w) < 0.02
+    assert error_of(fn, jnp.asarray(w), q, x) < 0.05
+
+
+def first_option(options, budget):
+    return {i: own[0] for i, own in options.items()}
+
+
+def test_each_expert_is_rounded_for_its_own_rows(normal, inputs):
+    def fn(w, x):
+        return lax.ragged_dot(x, w, np.int32([256, 0, 256]))
+
+    def draw():
+        return np.concatenate([inputs(256), inputs(256)[:, ::-1]])
+
+    w, x = normal(3, 128, 128), draw()
+    q = jq.compress(fn, w, [(draw(),), (draw(),)])
+    swapped = error_of(fn, w, q, x[::-1])
+    assert error_of(fn, w, q, x) < 0.5 * swapped
+
+
+@pytest.mark.slow
+def test_a_sharded_model(normal):
+    params, x = sharded.place(sharded.make_mesh(), normal)
+    qparams = jq.compress(sharded.apply, params, [(x,)], bits=9)
+    assert qparams["up"].codes.addressable_shards[0].data.shape[0] == 128
+    assert error_of(sharded.apply, params, qparams, x) < 0.02
+
+
+def test_explicit_mesh_axes_are_refused(normal):
+    params, x = sharded.place(sharded.make_mesh(AxisType.Explicit), normal)
+    with pytest.raises(ValueError, match="explicit mesh axes"):
+        jq.compress(functools.partial(sharded.apply, out_sharding=sharded.ROWS), params, [(x,)])
+
+
+X = np.ones((2, 128), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 3}, r"bits=3 cannot be met. The least that can is 4\.\d+"),
+        ({"bits": 5, "max_bytes": 10**6}, "not both"),
+        ({"bits": "4"}, "bits='4'"),
+        ({"max_bytes": np.nan}, "max_bytes=nan"),
+        ({"calibration": iter(())}, "compress got no calibration data"),
+        ({"calibration": [X]}, "item 0 is ndarray"),
+        ({"calibration": [(X * np.nan,)]}, "output on item 0 of calibration holds NaN"),
+        ({"distance": "l1"}, "distance='l1'"),
+        ({"distance": jnp.subtract}, "must return one float"),
+        ({"distance": "kl", "fn": lambda w, x: (x @ w).sum()}, "one array of logits"),
+        ({"distance": "kl", "fn": lambda w, x: jax.nn.softmax(x @ w)}, "returns probabilities"),
+        ({"fn": lambda w, x: (x @ w).argmax()}, "no float array"),
+        ({"fn": lambda w, x: x * w[0, 0]}, "No leaf of `params` reaches"),
+        ({"where": lambda path, w: False}, "`where` chose none"),
+        ({"where": "w"}, "where must be a function"),
+    ],
+)
+def test_bad_arguments_are_named(options, message, layers):
+    given = {"fn": lambda w, x: x @ w, "params": layers[0], "calibration": [(X,)]} | options
+    with pytest.raises((TypeError, ValueError), match=message):
+        jq.compress(**given)
