@@ -5,6 +5,7 @@ import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("jaxquant/kernels/native")
 
@@ -25,7 +26,19 @@ def native_kernel() -> Extension:
     )
 
 
+class BuildOnce(build_ext):
+    """Editable installs share the kernel in the checkout, so only the first need compile it."""
+
+    def run(self) -> None:
+        built = [path.stat().st_mtime for path in NATIVE.glob("*.so")]
+        sources = [Path(__file__), *NATIVE.glob("*.cc"), *NATIVE.glob("*.h")]
+        is_current = built and min(built) > max(path.stat().st_mtime for path in sources)
+        if not (self.editable_mode and is_current):
+            super().run()
+
+
 setup(
+    cmdclass={"build_ext": BuildOnce},
     ext_modules=[native_kernel()] if platform.machine() == "x86_64" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -101,8 +101,10 @@ def compress(
     total = sum(leaf.values.size for i, leaf in leaves.items() if formats[i])
     with progress_bar(desc="Quantizing", total=total, unit=" weights", unit_scale=True) as progress:
         quantized = Rounding(leaves, formats, measured, progress.update).run(batches, row_weights)
-    for i, q in quantized.items():
-        arrays[i] = keep_sharding(repr(paths[i]), q, arrays[i])
+    for i, leaf in leaves.items():
+        # One that stays in float was counted as JAX holds it, which may be narrower than NumPy's.
+        q = quantized.get(i)
+        arrays[i] = leaf.values if q is None else keep_sharding(repr(paths[i]), q, arrays[i])
     return rebuild(arrays)
 
 

@@ -86,6 +86,12 @@ def test_the_bits_go_where_they_count_and_the_budget_holds(layers, inputs):
     assert nbytes(jq.compress(fn, params, batches, max_bytes=least)) == least
 
 
+def test_a_weight_stays_in_float_if_the_budget_has_room(layers, inputs):
+    (w,) = jq.compress(chain, [f64(layers[0])], [(inputs(512),)], max_bytes=4 * 128 * 128)
+    assert w.nbytes == 4 * 128 * 128
+    np.testing.assert_array_equal(w, layers[0])
+
+
 def test_rows_that_cannot_affect_the_output_count_for_nothing(layers, inputs):
     def masked(params, x, mask):
         return jnp.where(mask[:, None], chain(params, x), 0)

@@ -12,6 +12,7 @@ struct FloatArithmetic {
   static constexpr bool kInteger = false;
   static constexpr bool kNarrowSums = false;
   static constexpr int kChunkSteps = 32;
+  static constexpr int kUnrolledSteps = 1;
   static constexpr int kTileRows = 6;
   static constexpr int kLatency = 4;  // Cycles before a sum can take its next step.
 
@@ -49,6 +50,7 @@ struct IntegerArithmetic {
 template <class Codes>
 struct QuadArithmetic : IntegerArithmetic {
   static constexpr int kChunkSteps = 8;
+  static constexpr int kUnrolledSteps = 1;
 
   template <class F>
   static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
@@ -110,6 +112,7 @@ struct NibbleArithmetic : QuadArithmetic<Int4Codes> {
 // multiply would saturate.
 struct WideArithmetic : IntegerArithmetic {
   static constexpr int kChunkSteps = 16;
+  static constexpr int kUnrolledSteps = 8;  // GCC ignores the pragma for this tile.
   static constexpr int kTileRows = 5;
   static constexpr int kLatency = 1;
 

@@ -7,8 +7,8 @@ namespace jaxquant::JQ_ISA {
 // Adds the products of one chunk to a tile of Rows x 16.
 template <class Arithmetic, int Rows, class Sum>
 JQ_INLINE void Accumulate(const __m256i* w, const int32_t* x, Sum (&sums)[Rows][2]) {
-  // GCC ignores a pragma that asks it to unroll this loop.
-  constexpr int kUnrolled = 8;
+  constexpr int kUnrolled = Arithmetic::kUnrolledSteps;
+#pragma GCC unroll 8
   for (int64_t first = 0; first < Arithmetic::kChunkSteps; first += kUnrolled) {
     Unroll<kUnrolled>([&](auto i) JQ_LAMBDA {
       const int64_t step = first + i;
