@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxquant.calibration import distances
 from jaxquant.calibration.followed import Followed, Leaf, Matrix
 from jaxquant.calibration.moments import Moments
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.calibration.walk import Steps, Streams, Walker, finish, run_equation
+from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, finish
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.transform.tracing import Traced
 from jaxquant.transform.weight import values_of
@@ -110,9 +109,9 @@ class _Measuring:
         results = finish(Walker(1, self._apply).walk(traced.jaxpr, args))
         return split_results([jnp.asarray(values_of(y, "being returned")) for (y,) in results])
 
-    def _apply(self, eqn: JaxprEqn, args: list[Streams]) -> Steps:
+    def _apply(self, operation: Operation, args: list[Streams]) -> Steps:
         yield from ()
-        return [(y,) for y in run_equation(eqn, [a for (a,) in args])]
+        return [(y,) for y in operation([a for (a,) in args])]
 
     def product(
         self, matrix: Matrix, x: jax.Array, multiply: Callable[[jax.Array], jax.Array]

@@ -16,12 +16,11 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxquant.calibration.followed import Followed, Leaf, Matrix
 from jaxquant.calibration.moments import Moments
 from jaxquant.calibration.sensitivity import Inputs, RowWeights, Sensitivity, weighted_gram
-from jaxquant.calibration.walk import Steps, Streams, Walker, has_weight, run_equation
+from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, has_weight
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
@@ -147,18 +146,18 @@ class _Twins:
         args = [twins(i, array) for i, array in enumerate(traced.arrays)]
         return Walker(2, self._apply).walk(traced.jaxpr, args)
 
-    def _apply(self, eqn: JaxprEqn, args: list[Streams]) -> Steps:
+    def _apply(self, operation: Operation, args: list[Streams]) -> Steps:
         self._float.seen.clear()
-        floats = run_equation(eqn, [a for a, _ in args])
+        floats = operation([a for a, _ in args])
         if not has_weight(args) and all(a is b for a, b in args):
             return [(y, y) for y in floats]
         self._quantized.start()
-        results = run_equation(eqn, [b for _, b in args])
+        results = operation([b for _, b in args])
         if self._quantized.is_waiting:
             del results
             yield
             self._quantized.start()
-            results = run_equation(eqn, [b for _, b in args])
+            results = operation([b for _, b in args])
         # Both take the float model's decisions, such as its routing, so that their rows match.
         return [(a, b if _is_float(a) else a) for a, b in zip(floats, results, strict=True)]
 

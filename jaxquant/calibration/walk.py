@@ -1,15 +1,18 @@
-"""Runs a jaxpr one equation at a time, so that a caller can pause it at any use of a weight.
+"""Runs a jaxpr a step at a time, so that a caller can pause it at any use of a weight.
 
 Each value is a tuple with one entry for each of several streams, such as a float model and its
 quantized twin. Calls, loops and branches that hold a weight are opened, and run as Python.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxquant.calibration.segments import Segment, can_join
 from jaxquant.compat import open_jaxpr, scan_counts
 from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform import nested, rules
@@ -17,8 +20,10 @@ from jaxquant.transform.weight import Weight, values_of
 
 Streams = tuple[Any, ...]
 Steps = Generator[None, None, list[Streams]]
-# Runs one equation on every stream. It may pause by yielding.
-Apply = Callable[[JaxprEqn, list[Streams]], Steps]
+# From one stream's operands to its results.
+Operation = Callable[[list[Any]], list[Any]]
+# Runs an operation on every stream. It may pause by yielding.
+Apply = Callable[[Operation, list[Streams]], Steps]
 
 # Each primitive that just calls a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -33,8 +38,7 @@ def has_weight(args: Sequence[Streams]) -> bool:
     return any(isinstance(streams[0], Weight) for streams in args)
 
 
-def run_equation(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    """For one stream."""
+def _run_equation(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     rule = rules.RULES.get(eqn.primitive.name)
     holds_weight = any(isinstance(arg, Weight) for arg in args)
     with eqn.ctx.manager:
@@ -65,11 +69,25 @@ class Walker:
         def read(atom: Any) -> Streams:
             return (atom.val,) * self._count if isinstance(atom, Literal) else env[atom]
 
-        for i, eqn in enumerate(jaxpr.eqns):
-            results = yield from self._equation(eqn, [read(atom) for atom in eqn.invars])
-            env.update(zip(eqn.outvars, results, strict=True))
-            for var in eqn.invars:
-                if not isinstance(var, Literal) and last_use[var] == i:
+        def is_plain(eqn: JaxprEqn) -> bool:
+            known = [env[v] for v in eqn.invars if not isinstance(v, Literal) and v in env]
+            return not has_weight(known) and can_join(eqn)
+
+        end = 0
+        while end < len(jaxpr.eqns):
+            eqns = list(itertools.takewhile(is_plain, itertools.islice(jaxpr.eqns, end, None)))
+            end += len(eqns) or 1
+            if eqns:
+                segment = Segment(eqns, lambda var, end=end: last_use.get(var, -1) >= end)
+                inputs, outputs = segment.inputs, segment.outputs
+                steps = self._apply(segment.run, list(map(read, inputs)))
+            else:
+                eqn = jaxpr.eqns[end - 1]
+                inputs, outputs = eqn.invars, eqn.outvars
+                steps = self._equation(eqn, list(map(read, inputs)))
+            env.update(zip(outputs, (yield from steps), strict=True))
+            for var in inputs:
+                if not isinstance(var, Literal) and last_use[var] < end:
                     env.pop(var, None)
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -85,7 +103,7 @@ class Walker:
             return self._while(eqn, args)
         if name == "scan" and eqn.params["length"]:
             return self._scan(eqn, args)
-        return self._apply(eqn, args)
+        return self._apply(functools.partial(_run_equation, eqn), args)
 
     def _while(self, eqn: JaxprEqn, args: list[Streams]) -> Steps:
         split = eqn.params["cond_nconsts"]
