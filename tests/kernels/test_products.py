@@ -127,6 +127,16 @@ def test_integer_sums_do_not_overflow(element, rows, kernel):
     np.testing.assert_allclose(y, -depth, rtol=1e-3)
 
 
+@pytest.mark.parametrize("largest", [63, 64, 65])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_tables_at_the_edge_of_seven_bits_do_not_saturate(largest, rows, kernel):
+    w = np.float32([[largest, -largest, 1]] * 64)
+    w[0] = largest  # So that each channel has the same scale.
+    q = jq.quantize(w, Format((-largest, *range(-7, 7), largest)))
+    y = jq.matmul(np.ones((rows, 64), np.float32), q, compute="int8", backend=kernel)
+    np.testing.assert_allclose(y, np.tile(w.sum(0), (rows, 1)), rtol=1e-5)
+
+
 @both_computes
 @pytest.mark.parametrize("fmt", [FORMATS[1], FORMATS[6], FORMATS[9]], ids=str)
 @pytest.mark.parametrize("rows", [2, 5])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.elements import Element, Table
 from jaxquant.formats.format import element_of, group_length, has_byte_scales
 from jaxquant.formats.qarray import QArray, RotatedQArray
 from jaxquant.formats.scales import byte_scale_values
@@ -50,6 +51,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     x = x.astype(jnp.float32).reshape(parts, -1, inner)
 
     element, is_int8 = element_of(q.format), product.compute == "int8"
+    table, unit = _in_small_integers(element) if is_int8 else (element.table or (), 1.0)
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
     codes, scales, *other_leaves = jax.tree.map(
@@ -71,11 +73,19 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         group=np.int64(group_length(q.format, q.shape[-1])),
         block=np.int64(q.format.double_quant),
         run_length=np.int64(run_length),
-        table=np.array(element.int8_table if is_int8 else element.table or (), np.float32),
-        unit=np.float32(element.int8_unit if is_int8 and element.table else 1),
+        table=np.array(table, np.float32),
+        unit=np.float32(unit),
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
     return product.finish(y.reshape(shape), bias)
+
+
+def _in_small_integers(element: Element) -> tuple[Table, float]:
+    """The table of int8 compute and its unit. Without VNNI, one within 7 bits is faster."""
+    if not element.table:
+        return (), 1.0
+    factor = math.gcd(*element.int8_table)
+    return tuple(step // factor for step in element.int8_table), element.int8_unit * factor
 
 
 def _patch_offsets(window: Window) -> tuple[jax.Array, jax.Array, int]:

@@ -108,6 +108,18 @@ struct NibbleArithmetic : QuadArithmetic<Int4Codes> {
   }
 };
 
+// int8 compute on 7-bit values, the widest for which the byte multiply cannot saturate.
+struct NarrowTableArithmetic : QuadArithmetic<NarrowTableCodes> {
+  static constexpr int kTileRows = 4;
+  static constexpr int kLatency = 1;
+
+  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
+    sum = _mm256_add_epi32(sum, NibbleArithmetic::Widen(_mm256_maddubs_epi16(w, x)));
+    KeepInRegister(sum);
+    return sum;
+  }
+};
+
 // int8 compute on 8-bit values: a step is two weights, widened to 16 bits because the byte
 // multiply would saturate.
 struct WideArithmetic : IntegerArithmetic {

@@ -100,12 +100,12 @@ class TableCodes {
   // For int8 compute the table holds integers, which are raised by 128 to be unsigned.
   static constexpr float kIntegerZero = 128;
 
-  explicit TableCodes(const Weights& w)
+  explicit TableCodes(const Weights& w, int zero = kIntegerZero)
       : low_(_mm256_loadu_ps(w.table)), high_(_mm256_loadu_ps(w.table + kLanes)) {
     uint8_t planes[4][16], rounded[16];
     for (int i = 0; i < 16; ++i) {
       for (int b = 0; b < 4; ++b) planes[b][i] = reinterpret_cast<const uint8_t*>(w.table + i)[b];
-      rounded[i] = static_cast<uint8_t>(_mm_cvtss_si32(_mm_set_ss(w.table[i])) + 128);
+      rounded[i] = static_cast<uint8_t>(_mm_cvtss_si32(_mm_set_ss(w.table[i])) + zero);
     }
     for (int b = 0; b < 4; ++b) planes_[b] = _mm256_broadcastsi128_si256(Load128(planes[b]));
     rounded_ = _mm256_broadcastsi128_si256(Load128(rounded));
@@ -160,6 +160,17 @@ class TableCodes {
  private:
   __m256 low_, high_;
   __m256i planes_[4], rounded_;
+};
+
+// A table whose integers fit in seven bits, for int8 compute.
+struct NarrowTableCodes : TableCodes {
+  static constexpr float kIntegerZero = 64;
+
+  explicit NarrowTableCodes(const Weights& w) : TableCodes(w, kIntegerZero) {}
+
+  static bool Fits(const float* table) {
+    return std::all_of(table, table + 16, [](float value) { return std::abs(value) < 64; });
+  }
 };
 
 // The rows of codes of one matrix, eight channels at a time.

@@ -72,6 +72,12 @@ void Run(const Problem& p, const Workers& workers) {
 JQ_END
 
 void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
+#if !JQ_HAS_VNNI
+  if (p.w.table && p.int8 && !p.transposed && NarrowTableCodes::Fits(p.w.table)) {
+    using Strips = ChannelStrips<NarrowTableArithmetic, NarrowTableCodes>;
+    return Multiply<NarrowTableArithmetic, NarrowTableCodes, Strips>(p, workers);
+  }
+#endif
   if (p.w.table) return Run<TableCodes>(p, workers);
   if (p.w.bits == 8) return Run<Int8Codes>(p, workers);
   Run<Int4Codes>(p, workers);
