@@ -11,7 +11,7 @@ from jax import lax
 from jaxquant.formats.qarray import RotatedQArray
 from jaxquant.formats.rotation import hadamard, input_scales_of, stored_values
 from jaxquant.kernels.interface import Epilogue, Operands, Product
-from jaxquant.kernels.routing import take_matrices
+from jaxquant.kernels.routing import rows_in_groups, take_matrices
 
 Multiply = Callable[[Operands, Any], jax.Array]
 
@@ -46,8 +46,7 @@ def _ragged_sums(
     """Each row takes its group's scales. After a negative size, a row may be in several groups."""
     x, w, _, index, bounds = operands
     assert bounds is not None
-    row = jnp.arange(len(x))[None]
-    is_inside = (row >= bounds[:, :1]) & (row < bounds[:, 1:])
+    is_inside = rows_in_groups(bounds, len(x))
 
     def at_once() -> jax.Array:
         return _sums(multiply, operands, product, scales[is_inside.argmax(0)])

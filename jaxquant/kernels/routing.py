@@ -33,6 +33,12 @@ def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStr
     return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), dtype), jax.tree.map(taken, w)
 
 
+def rows_in_groups(bounds: jax.Array, rows: int) -> jax.Array:
+    """For `bounds[..., 2]` of a ragged product, whether each row is inside: `[..., rows]`."""
+    row = lax.broadcast_to_rank(jnp.arange(rows), bounds.ndim)
+    return (row >= bounds[..., :1]) & (row < bounds[..., 1:])
+
+
 def run_as_plain(multiply: PlainProduct, operands: Operands, product: Product) -> jax.Array:
     """Copies out the patches and the indexed matrices, for a kernel that cannot read in place."""
     x, w, bias, index, _ = operands

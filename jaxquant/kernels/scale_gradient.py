@@ -15,7 +15,13 @@ from jaxquant.formats.rearrange import with_channel_scales
 from jaxquant.formats.rotation import hadamard, input_scales_of, stored_values
 from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.portable import row_count, tile_weights
-from jaxquant.kernels.routing import flat_bounds, flat_index, flat_stack, take_matrices
+from jaxquant.kernels.routing import (
+    flat_bounds,
+    flat_index,
+    flat_stack,
+    rows_in_groups,
+    take_matrices,
+)
 from jaxquant.kernels.tiles import map_tiles
 
 
@@ -30,16 +36,15 @@ def scale_gradient(operands: Operands, g: jax.Array, product: Product) -> QArray
         return float_leaves(_of_matrices(q, by_channel, by_depth))
 
     stack, matrices = flat_stack(q), flat_index(index, q)
-    row = jnp.arange(by_depth.size // by_depth.shape[-1])[:, None]
+    rows = by_depth.size // by_depth.shape[-1]
 
     def rows_of(a: jax.Array, part: jax.Array) -> jax.Array:
         if bounds is None:
             return jnp.where(
                 matrices[part] >= 0, a.reshape(matrices.size, -1, a.shape[-1])[part], 0
             )
-        start, end = flat_bounds(operands)[part]
-        is_inside = (row >= start) & (row < end) & (matrices[part] >= 0)
-        return jnp.where(is_inside, a.reshape(-1, a.shape[-1]), 0)
+        is_inside = rows_in_groups(flat_bounds(operands)[part], rows) & (matrices[part] >= 0)
+        return jnp.where(is_inside[:, None], a.reshape(-1, a.shape[-1]), 0)
 
     def add_part(part: jax.Array, total: QArray) -> QArray:
         matrix = take_matrices(stack, matrices[part][None])

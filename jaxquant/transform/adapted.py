@@ -16,6 +16,7 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
+from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.kernels.window import Window
 from jaxquant.ops.spec import Contraction, Options
 from jaxquant.transform.dot import Dot
@@ -168,8 +169,7 @@ def _einsum(
     operands = [(factor, axes[: factor.ndim]) for factor in factors]
     if bounds is not None:
         # Every row meets every group's first factor, which is small, and keeps only its own.
-        row = jnp.arange(len(x))[None]
-        is_inside = (row >= bounds[:, :1]) & (row < bounds[:, 1:])
+        is_inside = rows_in_groups(bounds, len(x))
         x = jnp.where(lax.expand_dims(is_inside.any(0), range(1, x.ndim)), x, 0)
         mask = is_inside.reshape(*(shape[axis] for axis in contraction.batch), len(x))
         operands.insert(1, (mask.astype(x.dtype), [*contraction.batch, rows[0]]))

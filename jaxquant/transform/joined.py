@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.trees import Shape
+from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.kernels.window import Window
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dimensions, Dot, is_computable, of_dot_general
@@ -131,8 +132,7 @@ def _part_sums(
         w = values_of(item, "dot_general").astype(x.dtype)
         if group_axis is None:
             return lax.dot_general(x, w, dimensions, preferred_element_type=wide)
-        row = jnp.arange(len(x))[None]
-        is_inside = (row >= bounds[:, :1]) & (row < bounds[:, 1:])
+        is_inside = rows_in_groups(bounds, len(x))
         masked = jnp.where(lax.expand_dims(is_inside, range(2, x.ndim + 1)), x[None], 0)
         (in_x, in_w), _ = dimensions
         summed = [0, *(axis + 1 for axis in in_x)], [group_axis, *in_w]
