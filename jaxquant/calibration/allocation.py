@@ -1,29 +1,34 @@
 """Spends a budget of bytes on the weights where it lowers the distance most."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxquant.calibration.followed import Leaf
 from jaxquant.calibration.sensitivity import Sensitivity
 from jaxquant.formats.fit import fit, ranges
 from jaxquant.formats.format import Format, group_length
+from jaxquant.formats.gptq import ordered_factor
 from jaxquant.formats.levels import nearest_weights
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.quantize import quantize
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments
 
+# The 16 levels with the least squared error for groups of normal values, which rotated weights
+# nearly are. They come from Lloyd's algorithm, in steps of 1/63. So int8 compute has them exactly,
+# and a CPU without VNNI can multiply them as bytes.
+NORMAL_LEVELS = tuple(
+    step / 63 for step in (-58, -45, -34, -26, -19, -12, -6, 0, 5, 10, 16, 22, 29, 37, 47, 63)
+)
 # Every back end has kernels for these. Their groups are short enough for int8 compute.
-FORMATS = tuple(
-    Format(element, group_size=size, double_quant=256, rotate=rotate)
-    for element, size in (("nf4", 128), ("nf4", 64), ("nf4", 32), ("int8", 64))
-    for rotate in (False, True)
+FORMATS = (
+    *(Format("nf4", group_size=n, double_quant=256) for n in (128, 64, 32)),
+    *(Format(NORMAL_LEVELS, group_size=n, double_quant=256, rotate=True) for n in (128, 64, 32)),
+    *(Format("int8", group_size=64, double_quant=256, rotate=rotate) for rotate in (False, True)),
 )
 _SAMPLED_CHANNELS = 128
 _PEAK = 7.0  # The largest of some 64 normal values has about this square.
@@ -55,21 +60,24 @@ def options_of(leaf: Leaf, matrices: Sequence[Sensitivity]) -> list[Option]:
 
 
 def _distances(leaf: Leaf, position: int, found: Sensitivity) -> np.ndarray:
-    matrix = np.asarray(leaf.matrix(position))
-    depth = math.prod(matrix.shape[axis] for axis in leaf.axes)
-    rows = np.moveaxis(matrix, leaf.axes, range(-len(leaf.axes), 0)).reshape(-1, depth)
+    rows = leaf.as_rows(leaf.matrix(position))
     sample = rows[np.linspace(0, len(rows) - 1, _SAMPLED_CHANNELS).astype(int)]
-    moments = found.inputs.moments()
-    in_products, in_values = _errors(sample, moments.regularized() if moments else None)
+    moments, output_moments = found.input_moments(), found.output_moments()
+    errors = _errors(sample, moments.regularized() if moments else None)
+    from_weights, from_inputs = np.asarray(errors, float)
+    share = 1.0 if output_moments is None else float(_share_left(rows, output_moments))
     return (
-        np.asarray(in_products, float) * found.through_products
-        + np.asarray(in_values, float) * found.through_values
+        from_weights * (share * found.through_products + found.through_lookups)
+        + from_inputs * found.through_products
     )
 
 
 @jax.jit
-def _errors(rows: jax.Array, moments: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """For each format, the mean square error of a weight: as products feel it, and as it is."""
+def _errors(rows: jax.Array, moments: jax.Array | None) -> jax.Array:
+    """For each format, the mean square error that a weight adds to a product.
+
+    The first row holds what comes from rounding the weights, and the second from int8 compute.
+    """
     rows, depth = rows.astype(jnp.float32), rows.shape[1]
     energy = jnp.ones(depth, jnp.float32) if moments is None else jnp.diagonal(moments)
     scales = choose_input_scales(energy)
@@ -78,23 +86,28 @@ def _errors(rows: jax.Array, moments: jax.Array | None) -> tuple[jax.Array, jax.
     if moments is not None:
         inputs = {False: _energies(moments), True: _energies(rotated_moments(moments, scales))}
 
-    in_products, in_values = [], []
+    from_weights, from_inputs = [], []
     for fmt in FORMATS:
         w, (energy, unexplained) = stored[fmt.rotate], inputs[fmt.rotate]
         length = group_length(fmt, depth)
         error = jnp.square(_rounding_error(w, fmt, length)).mean(0)
-        from_inputs = jnp.square(w).mean(0) * _int8_noise(energy, length)
-        in_products.append((error * unexplained + from_inputs).mean())
-        in_values.append(error.mean() * (jnp.square(scales).mean() if fmt.rotate else 1))
-    return jnp.stack(in_products), jnp.stack(in_values)
+        from_weights.append((error * unexplained).mean())
+        from_inputs.append((jnp.square(w).mean(0) * _int8_noise(energy, length)).mean())
+    return jnp.array([from_weights, from_inputs])
+
+
+@jax.jit
+def _share_left(rows: jax.Array, output_moments: jax.Array) -> jax.Array:
+    """Of the error, once channels count as much as they matter and make up for one another."""
+    effects, unexplained = (a.ravel()[: len(rows)] for a in jax.vmap(_energies)(output_moments))
+    sizes = jnp.square(rows.astype(jnp.float32)).mean(1)
+    return (sizes * unexplained).mean() / (sizes.mean() * effects.mean())
 
 
 def _energies(moments: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each input's mean square, and the part of it that GPTQ's later inputs cannot make up for."""
-    energy = jnp.diagonal(moments)
-    order = jnp.argsort(energy)
-    factor = lax.linalg.cholesky(moments[order][:, order])
-    return energy, jnp.square(jnp.diagonal(factor))[jnp.argsort(order)]
+    order, factor = ordered_factor(moments)
+    return jnp.diagonal(moments), jnp.square(jnp.diagonal(factor))[jnp.argsort(order)]
 
 
 def _rounding_error(rows: jax.Array, fmt: Format, length: int) -> jax.Array:

@@ -6,7 +6,7 @@ It runs outside `jit`, so it knows which rows meet which matrix, however the mod
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -45,20 +45,37 @@ class Leaf:
         """The grouped axes of one matrix."""
         return tuple(axis - self.use.batch_dims for axis in self.use.axis)
 
+    @property
+    def depth(self) -> int:
+        return math.prod(self.values.shape[axis] for axis in self.use.axis)
+
+    def as_rows(self, matrix: jax.Array) -> jax.Array:
+        """One matrix, or some of its channels, as `[channels, depth]`."""
+        return jnp.moveaxis(matrix, self.axes, range(-len(self.axes), 0)).reshape(-1, self.depth)
+
     def matrix(self, position: int) -> jax.Array:
         return self.values[np.unravel_index(position, self.stack)] if self.stack else self.values
+
+
+Transform = Callable[[jax.Array], jax.Array]
+
+
+class Product(NamedTuple):
+    matrix: Matrix
+    x: jax.Array  # `[..., depth]`
+    multiply: Transform  # From the matrix's values to the result.
+    shape: Shape  # Of the result.
+    has_all_channels: bool  # The result's last axis holds them, in order.
 
 
 class Stream(Protocol):
     """Decides which values a matrix has, and hears how it is used."""
 
-    def product(
-        self, matrix: Matrix, x: jax.Array, multiply: Callable[[jax.Array], jax.Array]
-    ) -> jax.Array:
-        """The product with `x[..., depth]`, which `multiply` computes from the matrix's values."""
+    def product(self, product: Product) -> jax.Array:
+        """Its result."""
 
-    def values(self, matrix: Matrix, select: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """For any other use: the part that `select` takes from the matrix's values."""
+    def values(self, matrix: Matrix, select: Transform) -> jax.Array:
+        """For any other use: the channels that `select` takes from the matrix's values."""
 
 
 @jax.tree_util.register_dataclass
@@ -82,8 +99,10 @@ class Taken:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def select(self, matrix: jax.Array) -> jax.Array:
-        for axis, picks in enumerate(self.picks):
+    def select(self, matrix: jax.Array, axes: Iterable[int]) -> jax.Array:
+        """Takes the picks along `axes`, which count from the end."""
+        for axis in axes:
+            picks = self.picks[axis]
             matrix = matrix if picks is None else jnp.take(matrix, np.array(picks), axis)
         return matrix
 
@@ -108,8 +127,11 @@ class Followed(Weight):
         return Structure(self.source.positions.ndim, self.grouped)
 
     def source_values(self, use: str) -> jax.Array:
-        matrices = (Matrix(self.leaf, int(p)) for p in np.ravel(self.source.positions))
-        parts = [self.stream.values(matrix, self.source.select) for matrix in matrices]
+        taken = self.source
+        channel_axes = [axis for axis in range(-len(taken.sizes), 0) if axis not in self.grouped]
+        select = functools.partial(taken.select, axes=channel_axes)
+        matrices = (Matrix(self.leaf, int(p)) for p in np.ravel(taken.positions))
+        parts = [taken.select(self.stream.values(m, select), self.grouped) for m in matrices]
         return jnp.stack(parts).reshape(self.source.shape)
 
     def select_source(self, source_axis: int, selector: Selector) -> Taken:
@@ -140,10 +162,15 @@ def _multiply(weight: Followed, dot: Dot) -> jax.Array:
     paired = [axis for axis in own if axis in (dot.batch_axes or ())]
     outer = [axis for axis in own if axis not in (*paired, *weight.grouped)]
     order = (*paired, *outer, *weight.grouped)
+    channels = math.prod(taken.shape[axis] for axis in outer)
+    has_all_channels = all(taken.sizes[axis] == 1 for axis in paired) and not any(taken.picks)
 
     def of_matrix(position: int, x: jax.Array) -> jax.Array:
-        matrix = Matrix(weight.leaf, position)
-        return weight.stream.product(matrix, x, lambda w: _product(x, taken.select(w), order))
+        def multiply(w: jax.Array) -> jax.Array:
+            return _product(x, taken.select(w, own), order)
+
+        matrix, shape = Matrix(weight.leaf, position), (*x.shape[:-1], channels)
+        return weight.stream.product(Product(matrix, x, multiply, shape, has_all_channels))
 
     def kernel(x: jax.Array, window: Any) -> jax.Array:
         positions = np.ravel(taken.positions)
@@ -151,7 +178,6 @@ def _multiply(weight: Followed, dot: Dot) -> jax.Array:
             positions = _position_of_each_row(positions, dot.bounds_of(stack), len(x))
         count = math.prod(taken.shape[axis] for axis in paired)
         parts = jnp.asarray(x, jnp.float32).reshape(len(positions), count, -1, x.shape[-1])
-        channels = math.prod(taken.shape[axis] for axis in outer)
         return _by_matrix(of_matrix, parts, positions, channels).reshape(*x.shape[:-1], channels)
 
     return dot.compute(kernel, [*stack, *paired], weight.grouped, outer)

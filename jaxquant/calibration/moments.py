@@ -22,6 +22,7 @@ from jaxquant.calibration.progress import progress_bar
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import explicit_mesh, shard_count, with_result_sharding
+from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot, is_computable
 from jaxquant.transform.interpreter import evaluate
@@ -69,7 +70,6 @@ class Sums:
 
     def __init__(self, full: bool) -> None:
         self.full = full
-        self.deepest_stack = 1
         self._of_leaf: dict[int, Moments] = {}
         self._of_matrix: list[tuple[np.ndarray, np.ndarray]] = []
         self._lock = threading.Lock()  # Devices call back side by side.
@@ -81,7 +81,6 @@ class Sums:
         sums, counts = np.zeros((*stack, *moment), np.float32), np.zeros((*stack, 1), np.int64)
         self._of_leaf[leaf] = Moments(sums, counts)
         self._of_matrix.extend(zip(sums.reshape(-1, *moment), counts.reshape(-1, 1), strict=True))
-        self.deepest_stack = max(self.deepest_stack, math.prod(stack))
         ids = np.arange(first, len(self._of_matrix), dtype=np.int32)
         return ids.reshape(*stack, *[1] * (len(shape) - len(stack)))
 
@@ -110,6 +109,7 @@ class Sums:
 class Tagged:
     values: Any
     ids: Any  # Traced, so that layers of one shape share a program.
+    most_matrices: int = static()  # A bound on the number of distinct ids.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,7 +143,10 @@ class Observed(Weight):
         return self.source.values
 
     def select_source(self, source_axis: int, selector: Selector) -> Tagged:
-        return select_unless_broadcast(self.source, source_axis + self.source.ndim, selector)
+        # A selection may repeat matrices, as routing tokens to experts does, but it adds none.
+        most = min(self.source.most_matrices, self.source.ids.size)
+        source = dataclasses.replace(self.source, most_matrices=most)
+        return select_unless_broadcast(source, source_axis + source.ndim, selector)
 
     def shard_source(
         self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
@@ -180,10 +183,10 @@ class Observed(Weight):
     def _ragged_moments(
         self, x: jax.Array, ids: jax.Array, bounds: jax.Array
     ) -> tuple[jax.Array, ...]:
-        x, row = x.reshape(len(x), -1, x.shape[-1]), jnp.arange(len(x))
+        x = x.reshape(len(x), -1, x.shape[-1])
 
         def of_group(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
-            is_inside = (row >= ends[0]) & (row < ends[1])
+            is_inside = rows_in_groups(ends, len(x))
             own = jnp.where(is_inside[:, None, None], x, 0).reshape(1, -1, x.shape[-1])
             return self._moments(own, ids[:1])[1][0], is_inside.sum() * x.shape[1]
 
@@ -195,10 +198,10 @@ class Observed(Weight):
         if not self.sums.full:
             return ids, jnp.square(x).sum(1), counts
         gram = functools.partial(jnp.einsum, "brk,brl->bkl", precision=lax.Precision.HIGHEST)
-        if len(x) <= self.sums.deepest_stack or ids.shape[1] > 1:
+        if len(x) <= self.source.most_matrices or ids.shape[1] > 1:
             return ids, gram(x, x), counts
         # Routed experts pair each token with a matrix. A moment for each token would be vast.
-        distinct, uses = jnp.unique(ids, size=self.sums.deepest_stack, return_counts=True)
+        distinct, uses = jnp.unique(ids, size=self.source.most_matrices, return_counts=True)
         rows = x.reshape(1, -1, x.shape[-1])
 
         def of_matrix(matrix: jax.Array) -> jax.Array:
@@ -271,7 +274,8 @@ def input_moments(
             if i not in ids:
                 return w
             grouped = tuple(axis - w.ndim for axis in uses[i].axis)
-            return Observed(Tagged(w, ids[i]), AxisMap.identity(w.shape), sums, grouped)
+            source = Tagged(w, ids[i], ids[i].size)
+            return Observed(source, AxisMap.identity(w.shape), sums, grouped)
 
         run = jax.jit(functools.partial(_run, fn, rebuild, observe), static_argnums=2)
         for batch in progress_bar(batches, desc="Calibrating"):

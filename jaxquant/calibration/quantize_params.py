@@ -11,7 +11,7 @@ import numpy as np
 from jaxquant.calibration.discovery import find_uses
 from jaxquant.calibration.moments import Moments, checked_batches, input_moments
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.formats.encode import Method
+from jaxquant.formats.encode import Method, Statistics
 from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
@@ -109,14 +109,14 @@ def float_arrays(fn: Any, params: PyTree) -> tuple[list[str], list[Any], Callabl
     return paths, arrays, rebuild
 
 
-def _usable(name: str, moments: Moments) -> np.ndarray | None:
+def _usable(name: str, moments: Moments) -> Statistics | None:
     if not np.isfinite(moments.sums).all():
         raise ValueError(
             f"On the calibration data, the inputs of {name} hold NaN or infinity, or their squares "
             "overflow float32."
         )
     if moments.counts.any():
-        return moments.regularized()
+        return Statistics(moments.regularized())
     warnings.warn(
         f"Calibration saw no inputs of {name}, so it is rounded by method='search' alone. No "
         "product that ran contracted all of its grouped axes on one device.",

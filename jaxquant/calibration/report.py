@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from jaxquant.calibration.quantize_params import why_not_a_weight
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.formats.trees import path_name
@@ -50,11 +51,17 @@ def _row(path: str, w: Any, q: Any) -> tuple[str, ...]:
     if w.shape != q.shape:
         raise ValueError(f"{path!r} has shape {w.shape} in params, but {q.shape} in qparams.")
     if is_qarray(q):
-        error, note = f"{float(_relative_error(w, q)):.2%}", f"{q.format}, axis={q.axis}"
+        error, note = f"{float(_relative_error(w, q)):.2%}", f"{_briefly(q.format)}, axis={q.axis}"
     else:
-        reason = why_not_a_weight(q) or "no matrix product uses it, or `format` excluded it"
+        reason = why_not_a_weight(q) or "no matrix product uses it, or it was chosen to stay"
         error, note = "", f"left as {q.dtype}: {reason}"
     return (path, "x".join(map(str, w.shape)), *_sizes([w], [q]), error, note)
+
+
+def _briefly(fmt: Format) -> str:
+    if isinstance(fmt.element, str):
+        return repr(fmt)
+    return repr(fmt).replace(repr(fmt.element), "a table of 16 values")
 
 
 @jax.jit

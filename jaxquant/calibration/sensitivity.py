@@ -9,53 +9,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxquant.calibration import distances
-from jaxquant.calibration.followed import Followed, Leaf, Matrix
+from jaxquant.calibration.followed import Followed, Leaf, Matrix, Product, Transform
 from jaxquant.calibration.moments import Moments
 from jaxquant.calibration.progress import progress_bar
+from jaxquant.calibration.sums import ChannelSums, RowSums
 from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, finish
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.transform.tracing import Traced
 from jaxquant.transform.weight import values_of
 
 
-class Inputs:
-    """Running sums over the rows that meet one matrix, each weighted by how much it matters."""
-
-    def __init__(self) -> None:
-        self.gram: Any = 0.0
-        self._sum = self._sum_of_squares = 0.0
-
-    def add(self, x: jax.Array, weights: np.ndarray) -> None:
-        self.gram += weighted_gram(x, x, weights)
-        self._sum += weights.sum(dtype=float)
-        self._sum_of_squares += np.square(weights, dtype=float).sum()
-
-    def moments(self) -> Moments | None:
-        """None if no row mattered. A few heavy rows count as only so many."""
-        if not self._sum:
-            return None
-        return Moments(np.asarray(self.gram), np.array([self._sum**2 / self._sum_of_squares]))
-
-
-@jax.jit
-def weighted_gram(a: jax.Array, b: jax.Array, weights: jax.Array) -> jax.Array:
-    """A row of weight zero adds nothing, whatever it holds."""
-    weights = weights.reshape(-1, 1)
-    a, b = (jnp.where(weights > 0, rows.reshape(len(weights), -1), 0) for rows in (a, b))
-    return jnp.dot((a * weights).T, b, precision=lax.Precision.HIGHEST)
-
-
 @dataclasses.dataclass
 class Sensitivity:
-    """Of one matrix. Both sums give the distance that an error of one in a weight makes."""
+    """Of one matrix."""
 
-    inputs: Inputs = dataclasses.field(default_factory=Inputs)
-    through_products: float = 0.0  # Summed over all of its weights.
-    through_values: float = 0.0
-    is_reused: bool = False  # One call of the model has several products with it.
+    inputs: RowSums = dataclasses.field(default_factory=RowSums)
+    outputs: ChannelSums = dataclasses.field(default_factory=ChannelSums)
+    # Where rows are looked up, an error meets their gradients as it meets inputs in a product.
+    lookups: RowSums = dataclasses.field(default_factory=RowSums)
+    # The distance that an error of one in every weight makes.
+    through_products: float = 0.0
+    through_lookups: float = 0.0
+    is_reused: bool = False  # One call of the model uses it more than once.
+
+    def input_moments(self) -> Moments | None:
+        parts = [
+            (moments, distance)
+            for moments, distance in (
+                (self.inputs.moments(), self.through_products),
+                (self.lookups.moments(), self.through_lookups),
+            )
+            if moments and np.trace(moments.sums)
+        ]
+        total = self.through_products + self.through_lookups
+        if not parts or not total:
+            return None
+        sums = sum(m.sums / np.trace(m.sums) * np.float32(d / total) for m, d in parts)
+        return Moments(np.asarray(sums), np.sum([m.counts for m, _ in parts], axis=0))
+
+    def output_moments(self) -> np.ndarray | None:
+        """None for a table, since a row that is looked up cannot make up for another."""
+        return None if self.through_lookups else self.outputs.regularized()
 
 
 # For each product of one batch in turn, the weight of each row; None if it has no effect.
@@ -96,7 +92,7 @@ class _Measuring:
 
     def __init__(self, leaves: Mapping[int, Leaf], found: dict[Matrix, Sensitivity]) -> None:
         self._leaves, self._found = leaves, found
-        self._multiplied: set[Matrix] = set()
+        self._used: set[Matrix] = set()
         self.row_weights: RowWeights = []
 
     def run(self, traced: Traced, probe: jax.Array) -> tuple[list[Any], dict[int, Any]]:
@@ -113,12 +109,9 @@ class _Measuring:
         yield from ()
         return [(y,) for y in operation([a for (a,) in args])]
 
-    def product(
-        self, matrix: Matrix, x: jax.Array, multiply: Callable[[jax.Array], jax.Array]
-    ) -> jax.Array:
-        found, place = self._found[matrix], len(self.row_weights)
-        found.is_reused |= matrix in self._multiplied
-        self._multiplied.add(matrix)
+    def product(self, product: Product) -> jax.Array:
+        found, leaf = self._note_use(product.matrix), self._leaves[product.matrix.leaf]
+        place = len(self.row_weights)
         self.row_weights.append(None)
 
         def record(g: jax.Array, x: jax.Array) -> None:
@@ -127,18 +120,28 @@ class _Measuring:
             # The effect itself rests on too few rows, so its root is the weight.
             self.row_weights[place] = weights = np.sqrt(effect)
             found.inputs.add(x, weights)
+            if product.has_all_channels:
+                found.outputs.add(g, effect > 0, leaf.depth)
 
-        y = multiply(self._leaves[matrix.leaf].matrix(matrix.position))
-        return _tap(record, y, x, self._probe)
+        y = product.multiply(leaf.matrix(product.matrix.position))
+        return _tap(record, y, product.x, self._probe)
 
-    def values(self, matrix: Matrix, select: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        found = self._found[matrix]
+    def values(self, matrix: Matrix, select: Transform) -> jax.Array:
+        found, leaf = self._note_use(matrix), self._leaves[matrix.leaf]
 
         def record(g: jax.Array, _: None) -> None:
-            found.through_values += np.nansum(np.square(np.asarray(g, float)))
+            rows = leaf.as_rows(g).astype(jnp.float32)
+            effect = np.asarray(_row_sums(rows, rows)[0])
+            found.through_lookups += effect.sum(dtype=float)
+            found.lookups.add(rows, (effect > 0).astype(np.float32))
 
-        values = select(self._leaves[matrix.leaf].matrix(matrix.position))
-        return _tap(record, values, None, self._probe)
+        return _tap(record, select(leaf.matrix(matrix.position)), None, self._probe)
+
+    def _note_use(self, matrix: Matrix) -> Sensitivity:
+        found = self._found[matrix]
+        found.is_reused |= matrix in self._used
+        self._used.add(matrix)
+        return found
 
 
 @jax.jit

@@ -17,18 +17,18 @@ import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
-from jaxquant.calibration.followed import Followed, Leaf, Matrix
+from jaxquant.calibration.followed import Followed, Leaf, Matrix, Product, Transform
 from jaxquant.calibration.moments import Moments
-from jaxquant.calibration.sensitivity import Inputs, RowWeights, Sensitivity, weighted_gram
+from jaxquant.calibration.sensitivity import RowWeights, Sensitivity
+from jaxquant.calibration.sums import RowSums, add_weighted_gram
 from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, has_weight
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.encode import Statistics
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import quantize_anywhere
 from jaxquant.transform.tracing import Traced
 from jaxquant.transform.weight import Weight
-
-Transform = Callable[[jax.Array], jax.Array]
 
 
 class Rounding:
@@ -38,15 +38,15 @@ class Rounding:
         self,
         leaves: Mapping[int, Leaf],
         formats: Mapping[int, Format | None],
-        measured: Mapping[Matrix, Sensitivity],
+        measured: dict[Matrix, Sensitivity],
         on_progress: Callable[[int], Any],
     ) -> None:
         self.leaves, self._formats, self._measured = leaves, formats, measured
         self._on_progress = on_progress
         self._done: dict[Matrix, QArray] = {}
         self._decoded: dict[Matrix, jax.Array] = {}
-        self._inputs: dict[Matrix, Inputs] = collections.defaultdict(Inputs)
-        self._errors: dict[Matrix, Any] = collections.defaultdict(float)
+        self._inputs: dict[Matrix, RowSums] = collections.defaultdict(RowSums)
+        self._errors: dict[Matrix, jax.Array] = {}
 
     def run(
         self, batches: Sequence[Traced], row_weights: Sequence[RowWeights]
@@ -93,26 +93,27 @@ class Rounding:
         inputs = self._inputs[matrix]
         if weights is not None:
             inputs.add(x, weights)
-            self._errors[matrix] += weighted_gram(x, float_x - x, weights)
+            errors = self._errors.get(matrix)
+            self._errors[matrix] = add_weighted_gram(errors, x, float_x - x, weights)
 
     def _quantized(self, matrix: Matrix) -> QArray:
         if matrix not in self._done:
-            self._round(matrix, self._measured[matrix].inputs.moments(), None)
+            self._round(matrix, self._measured[matrix].input_moments(), None)
         return self._done[matrix]
 
     def _round(self, matrix: Matrix, moments: Moments | None, errors: jax.Array | None) -> None:
         if matrix in self._done:
             return
         w, axes = jnp.asarray(self.float_values(matrix)), self.leaves[matrix.leaf].axes
-        prior = moments.regularized() if moments else None
-        if moments and errors is not None:
+        output_moments = self._measured.pop(matrix).output_moments()
+        statistics = moments and Statistics(moments.regularized(), output_moments)
+        if moments and statistics and errors is not None:
             # This is the factor by which `regularized` shrank the correlations.
             unit = np.diagonal(moments.sums).mean() * (1 + moments.damping()[0])
-            w = _corrected(w, prior, errors / (unit or 1), axes)
+            w = _corrected(w, statistics.inputs, errors / (unit or 1), axes)
         fmt: Any = self._formats[matrix.leaf]
-        q = quantize_anywhere(w, fmt, axes, 0, "gptq" if moments else "search", prior)
+        q = quantize_anywhere(w, fmt, axes, 0, "gptq" if moments else "search", statistics)
         self._done[matrix] = jax.block_until_ready(q)
-        self._measured[matrix].inputs = Inputs()  # Frees its moments.
         self._on_progress(q.size)
 
 
@@ -133,68 +134,67 @@ class _Twins:
     """Runs one batch through both models."""
 
     def __init__(self, rounding: Rounding, row_weights: RowWeights) -> None:
-        self._float = _FloatStream(rounding, row_weights)
-        self._quantized = _QuantizedStream(rounding, self._float)
-        self._leaves = rounding.leaves
+        self._rounding, self._row_weights = rounding, iter(row_weights)
+        self._streams = _Stream(rounding.float_values), _Stream(rounding.quantized_values)
 
     def walk(self, traced: Traced) -> Steps:
+        leaves = self._rounding.leaves
+
         def twins(i: int, array: Any) -> Streams:
-            if i not in self._leaves:
+            if i not in leaves:
                 return (dequantize(array),) * 2
-            return tuple(Followed.of(i, self._leaves[i], s) for s in (self._float, self._quantized))
+            return tuple(Followed.of(i, leaves[i], stream) for stream in self._streams)
 
         args = [twins(i, array) for i, array in enumerate(traced.arrays)]
         return Walker(2, self._apply).walk(traced.jaxpr, args)
 
     def _apply(self, operation: Operation, args: list[Streams]) -> Steps:
-        self._float.seen.clear()
-        floats = operation([a for a, _ in args])
-        if not has_weight(args) and all(a is b for a, b in args):
-            return [(y, y) for y in floats]
-        self._quantized.start()
-        results = operation([b for _, b in args])
-        if self._quantized.is_waiting:
-            del results
+        float_args, quantized_args = [a for a, _ in args], [b for _, b in args]
+        if all(a is b for a, b in args):
+            return [(y, y) for y in operation(float_args)]
+        if has_weight(args) and self._hand_in_inputs(operation, float_args, quantized_args):
             yield
-            self._quantized.start()
-            results = operation([b for _, b in args])
+        pairs = zip(operation(float_args), operation(quantized_args), strict=True)
         # Both take the float model's decisions, such as its routing, so that their rows match.
-        return [(a, b if _is_float(a) else a) for a, b in zip(floats, results, strict=True)]
+        return [(a, b if _is_float(a) else a) for a, b in pairs]
+
+    def _hand_in_inputs(
+        self, operation: Operation, float_args: list[Any], quantized_args: list[Any]
+    ) -> bool:
+        """Whether the operation multiplies by a matrix that still waits for its inputs."""
+        float_stream, quantized_stream = self._streams
+        float_products = float_stream.products_of(operation, float_args)
+        products = quantized_stream.products_of(operation, quantized_args) if float_products else []
+        must_wait = False
+        for twin, product in zip(float_products, products, strict=True):
+            weights = next(self._row_weights)
+            if self._rounding.needs_inputs(product.matrix):
+                self._rounding.add_inputs(product.matrix, product.x, twin.x, weights)
+                must_wait = True
+        return must_wait
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Weight) or jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
-class _FloatStream:
-    def __init__(self, rounding: Rounding, row_weights: RowWeights) -> None:
-        self._rounding, self._row_weights = rounding, iter(row_weights)
-        # The inputs of the current equation's products, and the weights of their rows.
-        self.seen: list[tuple[jax.Array, np.ndarray | None]] = []
+class _Stream:
+    def __init__(self, values_of: Callable[[Matrix], jax.Array]) -> None:
+        self._values_of = values_of
+        self._skipped: list[Product] | None = None
 
-    def product(self, matrix: Matrix, x: jax.Array, multiply: Transform) -> jax.Array:
-        self.seen.append((x, next(self._row_weights)))
-        return multiply(self._rounding.float_values(matrix))
+    def products_of(self, operation: Operation, args: list[Any]) -> list[Product]:
+        """The products that `operation` would compute. It runs with zeros for their results."""
+        self._skipped = products = []
+        operation(args)
+        self._skipped = None
+        return products
 
-    def values(self, matrix: Matrix, select: Transform) -> jax.Array:
-        return select(self._rounding.float_values(matrix))
-
-
-class _QuantizedStream:
-    def __init__(self, rounding: Rounding, twin: _FloatStream) -> None:
-        self._rounding, self._twin = rounding, twin
-
-    def start(self) -> None:
-        self._float_inputs, self.is_waiting = iter(self._twin.seen), False
-
-    def product(self, matrix: Matrix, x: jax.Array, multiply: Transform) -> jax.Array:
-        float_x, weights = next(self._float_inputs)
-        if not self._rounding.needs_inputs(matrix):
-            return multiply(self._rounding.quantized_values(matrix))
-        self._rounding.add_inputs(matrix, x, float_x, weights)
-        self.is_waiting = True
-        result = jax.eval_shape(multiply, self._rounding.float_values(matrix))
-        return jnp.zeros(result.shape, result.dtype)  # The equation will run again.
+    def product(self, product: Product) -> jax.Array:
+        if self._skipped is None:
+            return product.multiply(self._values_of(product.matrix))
+        self._skipped.append(product)
+        return jnp.zeros(product.shape, jnp.float32)
 
     def values(self, matrix: Matrix, select: Transform) -> jax.Array:
-        return select(self._rounding.quantized_values(matrix))
+        return select(self._values_of(matrix))

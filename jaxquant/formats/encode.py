@@ -1,9 +1,8 @@
 """The steps from a float array to a `QArray`: groups, scales, levels and packing."""
 
 import dataclasses
-import functools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,50 +29,77 @@ from jaxquant.formats.sharding import with_whole_rows
 Method = Literal["absmax", "search", "gptq"]
 
 
+class Statistics(NamedTuple):
+    """What calibration found out about the products with each matrix."""
+
+    # The inputs' second moments: `[*stack, depth, depth]` for GPTQ, and else that diagonal.
+    inputs: Any
+    outputs: Any = None  # For GPTQ, the `output_moments` of `compensated_levels`.
+
+
 def encode(
     w: jax.Array,
-    moments: jax.Array | None,
+    statistics: Statistics | None,
     fmt: Format,
     axes: tuple[int, ...],
     batch_dims: int,
     method: Method,
 ) -> QArray:
-    """`moments` are the inputs' `[*stack, depth, depth]` for GPTQ, and else that diagonal."""
+    if not w.size:
+        statistics, method = None, "absmax"
+    if batch_dims and method != "absmax":
+        return _encode_each_matrix(w, statistics, fmt, axes, batch_dims, method)
     kept = [a for a in range(w.ndim) if a not in axes]
     depth = math.prod(w.shape[a] for a in axes)
     rows = w.transpose(*kept, *axes).reshape(*(w.shape[a] for a in kept), depth)
     layout = Layout.of(w.shape, axes, batch_dims)
     if fmt.rotate:
-        return _encode_rotated(rows, moments, fmt, layout, method)
-    return _encode_rows(rows, moments, fmt, layout, method)
+        return _encode_rotated(rows, statistics, fmt, layout, method)
+    return _encode_rows(rows, statistics, fmt, layout, method)
+
+
+def _encode_each_matrix(
+    w: jax.Array,
+    statistics: Statistics | None,
+    fmt: Format,
+    axes: tuple[int, ...],
+    batch_dims: int,
+    method: Method,
+) -> QArray:
+    """A search takes several times the memory of its weights, so it holds one matrix at a time."""
+    own_axes = tuple(axis - batch_dims for axis in axes)
+    flat = jax.tree.map(lambda a: lax.collapse(a, 0, batch_dims), (w, statistics))
+    q = lax.map(lambda parts: encode(*parts, fmt, own_axes, 0, method), flat)
+    return jax.tree.map(lambda a: a.reshape(*w.shape[:batch_dims], *a.shape[1:]), q)
 
 
 def _encode_rotated(
-    rows: jax.Array, moments: jax.Array | None, fmt: Format, layout: Layout, method: Method
+    rows: jax.Array, statistics: Statistics | None, fmt: Format, layout: Layout, method: Method
 ) -> QArray:
     batch_dims = rows.ndim - 1 - layout.channel_ndim
     # After rotating, the inputs of a block are all about as strong.
     even = jnp.ones((*rows.shape[:batch_dims], rows.shape[-1]), jnp.float32)
-    energy = even if moments is None else _diagonal(moments, batch_dims)
-    input_scales = choose_input_scales(energy)
-    if method == "gptq" and moments is not None:
-        moments = rotated_moments(moments, input_scales)
+    input_scales = choose_input_scales(even if statistics is None else _energy(statistics))
+    if method == "gptq" and statistics is not None:
+        statistics = statistics._replace(inputs=rotated_moments(statistics.inputs, input_scales))
     else:
-        moments, method = even, "absmax" if method == "absmax" else "search"
+        statistics, method = Statistics(even), "absmax" if method == "absmax" else "search"
     input_scales = lax.expand_dims(input_scales, range(batch_dims, rows.ndim - 1))
     stored = hadamard(rows.astype(jnp.float32) / input_scales)
-    q = _encode_rows(stored, moments, dataclasses.replace(fmt, rotate=False), layout, method)
+    q = _encode_rows(stored, statistics, dataclasses.replace(fmt, rotate=False), layout, method)
     return with_rotation(q, input_scales, rows.dtype)
 
 
-def _diagonal(moments: jax.Array, batch_dims: int) -> jax.Array:
-    return jnp.diagonal(moments, 0, -2, -1) if moments.ndim > batch_dims + 1 else moments
+def _energy(statistics: Statistics) -> jax.Array:
+    """The mean square of each input of one matrix."""
+    inputs = statistics.inputs
+    return jnp.diagonal(inputs) if inputs.ndim == 2 else inputs
 
 
 def _encode_rows(
-    rows: jax.Array, moments: jax.Array | None, fmt: Format, layout: Layout, method: Method
+    rows: jax.Array, statistics: Statistics | None, fmt: Format, layout: Layout, method: Method
 ) -> QArray:
-    """`rows` is `[*stack, *channels, depth]`."""
+    """`rows` is `[*stack, *channels, depth]`. Only `"absmax"` takes a stack."""
     depth, batch_dims = rows.shape[-1], rows.ndim - 1 - layout.channel_ndim
     # Repeating the last weight leaves the range of a short group as it is.
     groups = split_groups(rows, group_length(fmt, depth), "edge").astype(jnp.float32)
@@ -81,9 +107,8 @@ def _encode_rows(
     over = tuple(range(batch_dims if fmt.group_size == "tensor" else groups.ndim - 1, groups.ndim))
     low, high = (a[..., 0] for a in ranges(groups, over))
     grid = Grid(*fit(low, high, fmt), low)
-    if searches := method != "absmax" and rows.size > 0:
-        energy = guessed_energy(rows, batch_dims) if moments is None else moments
-        energy = _diagonal(energy, batch_dims)
+    if searches := method != "absmax":
+        energy = guessed_energy(rows) if statistics is None else _energy(statistics)
         error = weighted_error(groups, energy, jnp.maximum(-low, high), over, fmt)
         grid = best_grid(grid, high, error, fmt)
     q = _store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, rows.dtype, layout))
@@ -95,26 +120,16 @@ def _encode_rows(
     if fmt.offset == "int":
         q = dataclasses.replace(q, offsets=zero_points(grid.low, scales, fmt).astype(jnp.uint8))
     offsets = None if q.offsets is None else q.offsets.astype(jnp.float32)
-    if method == "gptq" and moments is not None:
-        levels = resize(_gptq_levels(rows, scales, offsets, moments, fmt), depth + layout.padding)
+    if method == "gptq" and statistics is not None:
+        flat = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (rows, scales, offsets))
+        levels = compensated_levels(*flat, statistics.inputs, fmt, statistics.outputs)
+        levels = resize(levels.reshape(rows.shape), depth + layout.padding)
     else:
         scales, offsets = jax.tree.map(lambda a: a[..., None], (scales, offsets))
         levels = merge_groups(nearest_levels(groups, scales, offsets, fmt), depth + layout.padding)
     if layout.padding:  # As `shardings` has it: under `shard_map`, each shard would seem padded.
         levels = with_whole_rows(levels)
     return dataclasses.replace(q, codes=pack(levels, element_of(fmt)))
-
-
-def _gptq_levels(
-    rows: jax.Array, scales: jax.Array, offsets: Any, moments: jax.Array, fmt: Format
-) -> jax.Array:
-    """One matrix of the stack at a time."""
-    count = math.prod(moments.shape[:-2])
-    matrices = jax.tree.map(
-        lambda a: a.reshape(count, -1, a.shape[-1]), (rows, scales, offsets, moments)
-    )
-    per_matrix = functools.partial(compensated_levels, fmt=fmt)
-    return lax.map(lambda parts: per_matrix(*parts), matrices).reshape(rows.shape)
 
 
 def _store_scales(q: QArray) -> QArray:

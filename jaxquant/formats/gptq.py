@@ -1,41 +1,103 @@
 """GPTQ (Frantar et al., arXiv 2210.17323): later weights make up for the rounding of earlier ones.
 
-This is its equivalent form LDLQ (Chee et al., arXiv 2307.13304), which inverts no matrix.
+This is its equivalent form LDLQ (Chee et al., arXiv 2307.13304), which inverts no matrix. Later
+channels can make up for earlier ones in the same way, as in YAQA (Tseng et al., arXiv 2505.22988).
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 from jax import lax
 
 from jaxquant.formats.format import Format, group_length
 from jaxquant.formats.levels import nearest_levels, to_weights
 
 _BLOCK = 64  # Inputs whose errors reach the rest in one matrix product.
+# Channels are rounded in so many turns. Those of one turn cannot make up for one another.
+CHANNEL_TURNS = 8
 
-_dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
+_dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def compensated_levels(
-    rows: jax.Array, scales: jax.Array, offsets: Any, moments: jax.Array, fmt: Format
+    rows: jax.Array,
+    scales: jax.Array,
+    offsets: jax.Array | None,
+    moments: jax.Array,
+    fmt: Format,
+    output_moments: jax.Array | None = None,
 ) -> jax.Array:
     """The levels of `rows[channels, depth]` that change its products least.
 
     Args:
       scales, offsets: float32 `[channels or 1, groups]`.
       moments: the inputs' second moments, `[depth, depth]`, which must be positive definite.
+      output_moments: those of the gradients of the products, for runs of consecutive channels, as
+        `[runs, length, length]`. `CHANNEL_TURNS` divides the length, and the last run is padded.
     """
-    rows, depth = rows.astype(jnp.float32), rows.shape[1]
-    group = group_length(fmt, depth)
-    order = jnp.argsort(-jnp.diagonal(moments))  # The strongest input has the most left to help it.
-    # Flipped twice, the factor is upper triangular. Row i then weighs the errors before the i-th.
-    backward = order[::-1]
-    factor = jnp.linalg.cholesky(moments[backward][:, backward])[::-1, ::-1]
+    order, factor = ordered_factor(moments)
     feedback = jnp.tril((factor / jnp.diagonal(factor)[None]).T, -1)
+    round_rows = functools.partial(_round_rows, order=order, feedback=feedback, fmt=fmt)
+    rows = rows.astype(jnp.float32)
+    if output_moments is None:
+        return round_rows(rows, scales, offsets)[0]
+    return _round_in_turns(round_rows, rows, (scales, offsets), output_moments)
 
-    padding = -depth % _BLOCK
+
+def ordered_factor(moments: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The order of rounding, and the upper triangular `U` for which `U @ U.T` is in that order."""
+    order = jnp.argsort(-jnp.diagonal(moments))  # The strongest has the most left to help it.
+    backward = order[::-1]
+    return order, jnp.linalg.cholesky(moments[backward][:, backward])[::-1, ::-1]
+
+
+def _round_in_turns(
+    round_rows: Callable[..., tuple[jax.Array, jax.Array]],
+    rows: jax.Array,
+    grids: tuple[jax.Array, jax.Array | None],
+    output_moments: jax.Array,
+) -> jax.Array:
+    """A turn takes the next few channels of every run, moved to make up for the errors so far."""
+    runs, length, _ = output_moments.shape
+    width, depth = length // CHANNEL_TURNS, rows.shape[1]
+    order, factors = jax.vmap(ordered_factor)(output_moments)
+    channels = order + length * jnp.arange(runs)[:, None]
+
+    def take_turn(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
+        own = take(channels, axis=1).ravel()
+        weights, own_grids = jax.tree.map(lambda a: a.at[own].get(mode="clip"), (rows, grids))
+        columns = take(factors, axis=2)
+        feedback = jax.scipy.linalg.solve_triangular(take(columns, axis=1), columns.mT, trans="T")
+        change = _dot(feedback, errors).reshape(-1, depth)
+        levels, remaining = round_rows(weights + change, *own_grids)
+        own_errors = (remaining - change).reshape(runs, width, depth)
+        return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 1), levels
+
+    errors = jnp.zeros_like(rows, shape=(runs, length, depth))
+    _, levels = lax.scan(take_turn, errors, jnp.arange(0, length, width))
+    visited = channels.reshape(runs, CHANNEL_TURNS, width).swapaxes(0, 1).ravel()
+    return lax.collapse(levels, 0, 2)[jnp.argsort(visited)[: len(rows)]]
+
+
+def _round_rows(
+    rows: jax.Array,
+    scales: jax.Array,
+    offsets: jax.Array | None,
+    order: jax.Array,
+    feedback: jax.Array,
+    fmt: Format,
+) -> tuple[jax.Array, jax.Array]:
+    """The levels, and how far each weight is above its level.
+
+    Row `i` of `feedback` weighs the errors before the `i`-th input in `order`.
+    """
+    depth = rows.shape[1]
+    group, padding = group_length(fmt, depth), -depth % _BLOCK
     feedback = jnp.pad(feedback, (0, padding))
     visited = jnp.pad(order, (0, padding))
     columns, by_group = rows.T, jax.tree.map(jnp.transpose, (scales, offsets))
@@ -59,5 +121,6 @@ def compensated_levels(
         return lax.dynamic_update_slice_in_dim(errors, recent, start, 0), levels
 
     errors = jnp.zeros_like(rows, shape=(depth + padding, len(rows)))
-    _, levels = lax.scan(round_block, errors, jnp.arange(0, depth, _BLOCK))
-    return lax.collapse(levels, 0, 2)[jnp.argsort(order)].T.astype(jnp.int32)
+    errors, levels = lax.scan(round_block, errors, jnp.arange(0, depth, _BLOCK))
+    places = jnp.argsort(order)
+    return lax.collapse(levels, 0, 2)[places].T.astype(jnp.int32), errors[places].T

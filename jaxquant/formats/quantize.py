@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant.formats.encode import Method, encode
+from jaxquant.formats.encode import Method, Statistics, encode
 from jaxquant.formats.format import (
     Format,
     as_format,
@@ -64,9 +64,9 @@ def quantize_anywhere(
     axis: int | Sequence[int] | None,
     batch_dims: int | None,
     method: Method,
-    moments: np.ndarray | None = None,
+    statistics: Statistics | None = None,
 ) -> QArray:
-    """`quantize`, leaving the result wherever the compiler puts it. See `encode` for `moments`."""
+    """`quantize`, leaving the result wherever the compiler puts it."""
     if isinstance(w, QArray):
         raise TypeError(
             f"w is already quantized: {w}. To change its format, `dequantize` it first."
@@ -80,7 +80,7 @@ def quantize_anywhere(
     w = jnp.asarray(w)
     axes = _checked_axes(axis, w.shape)
     batch_dims = _checked_batch_dims(batch_dims, axes, w.shape)
-    return _quantize(in_device_memory(w), moments, fmt, axes, batch_dims, method)
+    return _quantize(in_device_memory(w), statistics, fmt, axes, batch_dims, method)
 
 
 def check_method(method: Any, allowed: Sequence[str]) -> None:
@@ -120,9 +120,14 @@ def _checked_batch_dims(batch_dims: Any, axes: tuple[int, ...], shape: tuple[int
 
 @functools.partial(jax.jit, static_argnames=("fmt", "axes", "batch_dims", "method"))
 def _quantize(
-    w: jax.Array, moments: Any, fmt: Format, axes: tuple[int, ...], batch_dims: int, method: Method
+    w: jax.Array,
+    statistics: Statistics | None,
+    fmt: Format,
+    axes: tuple[int, ...],
+    batch_dims: int,
+    method: Method,
 ) -> QArray:
-    def run(w: jax.Array, moments: Any) -> QArray:
-        return encode(without_gradient("`quantize`", w), moments, fmt, axes, batch_dims, method)
+    def run(w: jax.Array, statistics: Statistics | None) -> QArray:
+        return encode(without_gradient("`quantize`", w), statistics, fmt, axes, batch_dims, method)
 
-    return typed_like(run, w, moments)
+    return typed_like(run, w, statistics)

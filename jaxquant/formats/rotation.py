@@ -60,9 +60,8 @@ def choose_input_scales(energy: jax.Array) -> jax.Array:
 
 
 def rotated_moments(moments: jax.Array, input_scales: jax.Array) -> jax.Array:
-    """The second moments of `H (x * s)`, given those of `x` as `[*stack, depth, depth]`."""
-    scaled = moments * input_scales[..., :, None] * input_scales[..., None, :]
-    return hadamard(hadamard(scaled).mT)
+    """The second moments of `H (x * s)`, given those of `x`."""
+    return hadamard(hadamard(moments * input_scales[:, None] * input_scales[None]).T)
 
 
 def with_rotation(q: QArray, input_scales: jax.Array, dtype: np.dtype) -> RotatedQArray:

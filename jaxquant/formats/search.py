@@ -35,12 +35,12 @@ class Grid(NamedTuple):
 Objective = Callable[[Grid], jax.Array]
 
 
-def guessed_energy(rows: jax.Array, batch_dims: int) -> jax.Array:
+def guessed_energy(rows: jax.Array) -> jax.Array:
     """With no data, takes an input whose weights are unusual in every channel to be a strong one.
 
     Such inputs tend to have small weights in a language model's layers, and large ones in its head.
     """
-    channels = tuple(range(batch_dims, rows.ndim - 1))
+    channels = tuple(range(rows.ndim - 1))
     rows = rows.astype(jnp.float32)
     squares = jnp.square(divide(rows, jnp.abs(rows).max(-1, keepdims=True)))
     sums = jnp.nansum(squares / squares.mean(-1, keepdims=True), channels)
@@ -54,12 +54,12 @@ def weighted_error(
     """The squared error under each scale, weighted by how much each weight matters.
 
     Args:
-      groups: float32 `[*stack, *channels, groups, length]`.
-      energy: of the inputs, `[*stack, depth]`.
+      groups: float32 `[*channels, groups, length]`.
+      energy: of the inputs, `[depth]`.
       largest: the magnitude under each scale. Dividing by it keeps the squares within range.
       over: the axes of `groups` that one scale covers.
     """
-    unit, channels = largest[..., None], range(energy.ndim - 1, groups.ndim - 2)
+    unit, channels = largest[..., None], range(groups.ndim - 2)
     squares = jnp.square(divide(groups, unit))
     # The plain error clips large weights, which costs a model more than it saves.
     importance = jnp.sqrt(squares + squares.mean(over, keepdims=True))

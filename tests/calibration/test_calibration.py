@@ -13,7 +13,7 @@ from harness import reference
 from harness.reference import FORMATS, JNP_FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
 from jaxquant.calibration.discovery import find_uses
-from jaxquant.calibration.moments import input_moments
+from jaxquant.calibration.moments import Sums, input_moments
 from jaxquant.formats.gptq import compensated_levels
 from jaxquant.transform.tracing import trace
 from tests.transform import test_sharded_model as sharded
@@ -54,6 +54,29 @@ def test_the_levels_are_those_of_the_published_algorithm(correlated, normal):
     w, scales, moments = (jnp.float32(a) for a in (w, scales, moments))
     levels = compensated_levels(w, scales, None, moments, Format("int4"))
     np.testing.assert_array_equal(levels - 8, want)
+
+
+def test_channels_make_up_for_one_another_as_gptq_does_on_the_kronecker_product(normal):
+    """With runs of 8, each turn takes one channel of a run. The second run is padded."""
+
+    def moments_of(size):
+        rows = f64(normal(3 * size, size)) + normal(3 * size, 1)
+        return rows.T @ rows
+
+    w, inputs, outputs = f64(normal(13, 32)), moments_of(32), [moments_of(8), np.eye(8)]
+    outputs[1][:5, :5] = moments_of(5)
+    want = []
+    for run, effects in ((w[:8], outputs[0]), (w[8:], outputs[1][:5, :5])):
+        order = np.argsort(-np.diag(effects))[:, None] * 32 + np.argsort(-np.diag(inputs))[None]
+        rest, inverse = run.ravel() / 0.4, np.linalg.inv(np.kron(effects, inputs))
+        for k in order.ravel():
+            error = rest[k] - np.clip(np.round(rest[k]), -8, 7)
+            rest -= error * inverse[k] / inverse[k, k]
+            inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+        want.append(np.round(rest).reshape(run.shape))
+    w, inputs, outputs = (jnp.float32(np.array(a)) for a in (w, inputs, outputs))
+    levels = compensated_levels(w, jnp.full((13, 1), 0.4), None, inputs, Format("int4"), outputs)
+    np.testing.assert_array_equal(levels - 8, np.concatenate(want))
 
 
 @pytest.mark.parametrize("fmt", [*FORMATS[2:5], FORMATS[7], *JNP_FORMATS[-2:]], ids=str)
@@ -143,6 +166,20 @@ def test_inputs_are_collected_inside_control_flow(name, normal):
     x = np.abs(normal(3, 40))
     x[0, 0] = 9  # Takes the branch that multiplies.
     assert moments_of(fn, normal(*shape) / 6, x)[0].counts.any()
+
+
+def test_scanned_experts_cost_one_moment_each(normal, monkeypatch):
+    def fn(w, x):
+        def layer(x, experts):
+            return jnp.einsum("tk,tkn->tn", x, experts[np.arange(40) % 4]), None
+
+        return jax.lax.scan(layer, x, w)[0]
+
+    computed, add = [], Sums.add
+    monkeypatch.setattr(Sums, "add", lambda self, *a: computed.append(len(a[1])) or add(self, *a))
+    w, x = normal(6, 4, 32, 32), normal(40, 32)
+    jq.quantize_params(fn, w, x, format="int4", method="gptq", calibration=[(x,)])
+    assert computed == [4] * 6
 
 
 def test_a_large_model_is_calibrated_in_parts(monkeypatch, normal):

@@ -12,6 +12,8 @@ from jax.sharding import AxisType
 import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
+from jaxquant.calibration.allocation import FORMATS
+from jaxquant.kernels.interface import format_refusal
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import as_floats, is_quantized
 from tests.transform.test_convolutions import CONVOLUTIONS
@@ -25,6 +27,10 @@ USES = PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED
 
 def chain(params, x):
     return functools.reduce(jnp.matmul, params, x)
+
+
+def width(q):
+    return int(q.bits_per_weight)
 
 
 def nbytes(tree):
@@ -62,13 +68,14 @@ def test_it_beats_gptq_of_the_same_size_on_new_inputs(layers, inputs):
     by_hand = jq.quantize_params(chain, layers, x, format=fmt, method="gptq", calibration=batches)
     qparams = jq.compress(chain, layers, batches, max_bytes=nbytes(by_hand) + 800)
     assert error_of(chain, layers, qparams, x) < 0.8 * error_of(chain, layers, by_hand, x)
+    assert "Format(a table of 16 values, group_size=" in jq.report(layers, qparams)
 
 
 def test_a_layer_makes_up_for_the_one_before(normal):
     """The first is far the larger, so it gets 4 bits. The second can undo most of its error."""
     params, x = [normal(128, 1024) / 11, normal(1024, 8) / 32], normal(8192, 128)
     first, second = jq.compress(chain, params, [(x,)], bits=4.6)
-    assert (first.format.element, second.format.element) == ("nf4", "int8")
+    assert (width(first), width(second)) == (4, 8)
     uncorrected = error_of(chain, params, [first, params[1]], x := normal(512, 128))
     assert error_of(chain, params, [first, second], x) < 0.5 * uncorrected
 
@@ -79,7 +86,7 @@ def test_the_bits_go_where_they_count_and_the_budget_holds(layers, inputs):
 
     params, batches = [*layers, np.ones(128, np.float32)], [(inputs(512),)]
     *weights, bias = jq.compress(fn, params, batches, bits=5.7)
-    assert [q.format.element for q in weights] == ["nf4", "int8", "nf4"]
+    assert list(map(width, weights)) == [4, 8, 4]
     assert 8 * nbytes(weights) <= 5.7 * 3 * 128 * 128
     assert bias is params[3]
     least = least_bytes(fn, params, batches)
@@ -101,7 +108,37 @@ def test_rows_that_cannot_affect_the_output_count_for_nothing(layers, inputs):
         jq.compress(masked, layers, [(np.where(mask[:, None], x, np.float32(padding)), mask)])
         for padding in (0, 1e6, np.nan)
     ]
-    chex.assert_trees_all_equal(*results)
+    chex.assert_trees_all_equal(*results)  # So the same input gives the same bytes, too.
+
+
+def test_errors_are_steered_to_where_the_output_does_not_feel_them(layers, normal):
+    """The inputs are independent, so GPTQ can do nothing. The output has 8 directions of 128."""
+    narrow = normal(128, 8)
+
+    def fn(w, x):
+        return x @ w @ narrow
+
+    x, rounded = normal(512, 128), jq.quantize(layers[0], "nf4", method="search")
+    q = jq.compress(fn, layers[0], [(normal(4096, 128),)], bits=4.2)
+    assert error_of(fn, layers[0], q, x) < 0.7 * error_of(fn, layers[0], rounded, x)
+
+
+def test_a_table_is_rounded_for_what_reads_its_rows(normal):
+    narrow, table, ids = normal(128, 8), normal(4096, 128), np.arange(4096)
+
+    def fn(table, ids):
+        return table[ids] @ narrow
+
+    rounded = jq.quantize(table, "nf4", axis=1, method="search")
+    q = jq.compress(fn, table, [(ids[::2],)], bits=4.2)
+    assert error_of(fn, table, q, ids[1::2]) < 0.7 * error_of(fn, table, rounded, ids[1::2])
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=range(len(FORMATS)))
+def test_the_kernels_take_every_format_that_it_may_choose(fmt):
+    for depth in (40, 576):
+        w = jax.ShapeDtypeStruct((depth, 8), np.float32)
+        assert format_refusal(jax.eval_shape(lambda w: jq.quantize(w, fmt), w)) is None
 
 
 def test_a_generator_of_batches_of_different_lengths(layers, inputs):
@@ -119,9 +156,9 @@ def test_a_weight_that_the_distance_ignores_gets_the_fewest_bits(distance, layer
         return jnp.concatenate([(x @ params[0] / 10)[:, :64], ruled_out], axis=1)
 
     batches = [(inputs(512),)]
-    for chosen, elements in ((distance, ["int8", "nf4"]), ("mse", ["nf4", "int8"])):
+    for chosen, widths in ((distance, [8, 4]), ("mse", [4, 8])):
         qparams = jq.compress(logits, layers[:2], batches, bits=6.5, distance=chosen)
-        assert [q.format.element for q in qparams] == elements
+        assert list(map(width, qparams)) == widths
 
 
 def test_tables_are_weights_unless_where_leaves_them_out(layers):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -74,3 +75,10 @@ def test_any_shape(shape):
 def test_other_methods_are_refused(call, method, message):
     with pytest.raises(ValueError, match=f"method='{method}'.*{message}"):
         call(np.ones(4), "int4", method=method)
+
+
+def test_a_stack_is_searched_in_the_memory_of_one_matrix():
+    search = jax.jit(lambda w: jq.quantize(w, "nf4", method="search"))
+    stack = jax.ShapeDtypeStruct((64, 256, 256), np.float32)
+    temporaries = search.lower(stack).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 8 * 256 * 256 * 4

@@ -1,0 +1,89 @@
+"""Running sums of second moments, which `compress` keeps on the device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant.calibration.moments import Moments
+from jaxquant.formats.gptq import CHANNEL_TURNS
+
+# Of the mean. A channel that seldom mattered in calibration, such as a rare word's, may matter
+# later, so it must not take on all the errors of the others.
+_LEAST_EFFECT = 0.03
+
+
+class RowSums:
+    """Over the rows that meet one matrix, each weighted by how much it matters."""
+
+    def __init__(self) -> None:
+        self._gram: jax.Array | None = None
+        self._sum = self._sum_of_squares = 0.0
+
+    def add(self, x: jax.Array, weights: np.ndarray) -> None:
+        self._gram = add_weighted_gram(self._gram, x, x, weights)
+        self._sum += weights.sum(dtype=float)
+        self._sum_of_squares += np.square(weights, dtype=float).sum()
+
+    def moments(self) -> Moments | None:
+        """None if no row mattered. A few heavy rows count as only so many."""
+        if not self._sum:
+            return None
+        return Moments(np.asarray(self._gram), np.array([self._sum**2 / self._sum_of_squares]))
+
+
+def add_weighted_gram(
+    total: jax.Array | None, a: jax.Array, b: jax.Array, weights: np.ndarray
+) -> jax.Array:
+    """`total + a.T @ (weights * b)`. A row of weight zero adds nothing, whatever it holds."""
+    gram = _weighted_gram(a, b, weights)
+    return gram if total is None else _add_in_place(total, gram)
+
+
+@jax.jit
+def _weighted_gram(a: jax.Array, b: jax.Array, weights: jax.Array) -> jax.Array:
+    weights = weights.reshape(-1, 1)
+    a, b = (jnp.where(weights > 0, rows.reshape(len(weights), -1), 0) for rows in (a, b))
+    return jnp.dot((a * weights).T, b, precision=lax.Precision.HIGHEST)
+
+
+_add_in_place = jax.jit(jnp.add, donate_argnums=1)
+
+
+class ChannelSums:
+    """Over the gradients of one matrix's products, for each run of channels.
+
+    A run is about as long as the matrix is deep, so the sums take no more room than the matrix.
+    """
+
+    def __init__(self) -> None:
+        self._grams: Any = None
+        self._rows = 0
+
+    def add(self, g: jax.Array, matters: np.ndarray, depth: int) -> None:
+        grams = _grams_of_runs(g, matters, runs=-(-g.shape[-1] // depth))
+        self._grams = grams if self._grams is None else _add_in_place(self._grams, grams)
+        self._rows += int(matters.sum())
+
+    def regularized(self) -> np.ndarray | None:
+        """The `output_moments` of `compensated_levels`; None if no row mattered."""
+        if not self._rows:
+            return None
+        sums = np.array(self._grams)
+        effects = np.einsum("rii->ri", sums)  # A view of the diagonals.
+        effects += _LEAST_EFFECT * effects.mean()
+        moments = Moments(sums, np.full((len(sums), 1), self._rows)).regularized()
+        # That gave each run a mean of one, but the runs do not matter alike.
+        return moments * (effects.mean(1) / effects.mean())[:, None, None]
+
+
+@functools.partial(jax.jit, static_argnames="runs")
+def _grams_of_runs(g: jax.Array, matters: jax.Array, runs: int) -> jax.Array:
+    channels = g.shape[-1]
+    length = CHANNEL_TURNS * -(-channels // (runs * CHANNEL_TURNS))
+    g = jnp.where(matters[..., None], g, 0).reshape(-1, channels)
+    parts = jnp.pad(g, ((0, 0), (0, -channels % length))).T.reshape(-1, length, len(g))
+    return jnp.matmul(parts, parts.mT, precision=lax.Precision.HIGHEST)
