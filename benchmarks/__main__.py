@@ -22,7 +22,9 @@ PARTS = {
     "elementwise": (),
     "optimizer": (),
     "training": ("text", "plot"),
-    "accuracy": ("text", "held_out", "plot"),
+    "accuracy": ("text", "held_out"),
+    "compress": ("text", "held_out", "peers", "plot"),
+    "compress_models": ("text", "held_out", "images", "speech"),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -31,11 +33,17 @@ add("--only", choices=PARTS, help="run just this part")
 add("--text", type=pathlib.Path, help="a megabyte of text or more, to train and calibrate on")
 add("--held-out", type=pathlib.Path, help="other text, on which to measure accuracy")
 add("--gguf", type=pathlib.Path, help="SmolLM2-135M in Q4_0, to time llama.cpp beside the model")
+add("--peers", type=pathlib.Path, help="a folder of SmolLM2-135M as GGUF and bitsandbytes have it")
+add("--images", type=pathlib.Path, help="a folder of some thirty photographs")
+add("--speech", type=pathlib.Path, help="a folder of WAV files, each with its words in a .txt file")
 add("--plot", type=pathlib.Path, help="where the part's plot goes (build/PART.png)")
 options = parser.parse_args()
 for path in (options.text, options.held_out, options.gguf):
     if path and not path.is_file():
         parser.error(f"{path} is not a file")
+for path in (options.peers, options.images, options.speech):
+    if path and not path.is_dir():
+        parser.error(f"{path} is not a folder")
 
 jax.config.update("jax_platforms", "cpu")
 print(f"JAX {jax.__version__} on {os.cpu_count()} {platform.machine()} cores")

@@ -15,7 +15,7 @@ from jaxquant.examples import checkpoint, llama, measure, text
 
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M": (checkpoint.load, llama.logits),
-    "openai-community/gpt2": (gpt2.load, gpt2.logits),
+    gpt2.MODEL: (gpt2.load, gpt2.logits),
 }
 FIRST, FURTHER, CALIBRATING = 4, 8, 16  # Windows.
 
@@ -101,27 +101,7 @@ def measure_model(
     return results[recipes[0]].first.reference_perplexity, results
 
 
-def plot(results: dict[Recipe, Result], baseline: float, path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((7.5, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for label in dict.fromkeys(recipe.label for recipe in results):
-        points = {
-            r.name: (a.bits, a.first.perplexity) for r, a in results.items() if r.label == label
-        }
-        axes.scatter(*zip(*points.values(), strict=True), label=label)
-        for name, point in points.items():
-            is_left = name in ("NF4", "FP8 E4M3")
-            place = {"xytext": (-5 if is_left else 5, -3), "ha": "right" if is_left else "left"}
-            axes.annotate(name, point, textcoords="offset points", fontsize=8, **place)
-    axes.axhline(baseline, color="grey", linestyle=":", label="float32")
-    axes.set(xlabel="Bits a weight", ylabel="Perplexity of SmolLM2-135M", xlim=(3, 8.8))
-    axes.legend()
-    figure.savefig(path, dpi=90)
-
-
-def main(calibrating: pathlib.Path, scored: pathlib.Path, picture: pathlib.Path) -> None:
+def main(calibrating: pathlib.Path, scored: pathlib.Path) -> None:
     first, second = MODELS
     baseline, results = measure_model(first, RECIPES, scored, calibrating)
     _, others = measure_model(second, [r for r in RECIPES if r.on_both_models], scored, calibrating)
@@ -137,5 +117,3 @@ def main(calibrating: pathlib.Path, scored: pathlib.Path, picture: pathlib.Path)
             f"{r.first.perplexity:.2f} | {r.first.divergence:.3f} | {r.further.divergence:.3f} | "
             f"{pooled} |"
         )
-    plot(results, baseline, picture)
-    print(f"\nThe plot is in {picture}.")

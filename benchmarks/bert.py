@@ -10,11 +10,10 @@ import numpy as np
 import safetensors.flax
 
 import jaxquant as jq
-from benchmarks.layers import linear, norm
+from benchmarks.layers import attention, gelu, linear, mlp, norm
 from jaxquant.examples import checkpoint, measure, text
 
 MODEL = "google-bert/bert-base-uncased"
-HEAD_SIZE = 64
 BATCH, LENGTH, ROUNDS = 4, 128, 5
 SENTENCES, MASKED_SHARE = 64, 0.15
 
@@ -33,28 +32,26 @@ _PARTS = {
     "down": "output.dense",
     "mlp_norm": "output.LayerNorm",
 }
-_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
 
 def encode(layers: dict[str, Any], x: jax.Array) -> jax.Array:
     def layer(x: jax.Array, p: dict[str, Any]) -> tuple[jax.Array, None]:
-        q, k, v = (
-            linear(x, *p[name]).reshape(*x.shape[:2], -1, HEAD_SIZE).swapaxes(1, 2)
-            for name in "qkv"
-        )
-        mixed = (jax.nn.softmax(q @ k.mT * HEAD_SIZE**-0.5) @ v).swapaxes(1, 2).reshape(x.shape)
-        x = norm(x + linear(mixed, *p["o"]), *p["attention_norm"], 1e-12)
-        return norm(x + linear(_gelu(linear(x, *p["up"])), *p["down"]), *p["mlp_norm"], 1e-12), None
+        x = norm(x + attention(p, x, x), *p["attention_norm"], 1e-12)
+        return norm(x + mlp(p, x), *p["mlp_norm"], 1e-12), None
 
     return jax.lax.scan(layer, x, layers)[0]
 
 
-def likeliest_words(params: dict[str, Any], tokens: jax.Array, places: jax.Array) -> jax.Array:
+def word_logits(params: dict[str, Any], tokens: jax.Array, places: jax.Array) -> jax.Array:
     x = params["words"][tokens] + params["positions"][: tokens.shape[1]]
     x = encode(params["layers"], norm(x, *params["norm"], 1e-12))
     x = jnp.take_along_axis(x, places[..., None], axis=1)
-    x = norm(_gelu(linear(x, *params["head"])), *params["head_norm"], 1e-12)
-    return linear(x, params["words"].T, params["word_bias"]).argmax(-1)
+    x = norm(gelu(linear(x, *params["head"])), *params["head_norm"], 1e-12)
+    return linear(x, params["words"].T, params["word_bias"])
+
+
+def likeliest_words(params: dict[str, Any], tokens: jax.Array, places: jax.Array) -> jax.Array:
+    return word_logits(params, tokens, places).argmax(-1)
 
 
 def load(folder: pathlib.Path) -> dict[str, Any]:
@@ -116,15 +113,22 @@ def speed() -> None:
         )
 
 
-def agreement(held_out: pathlib.Path) -> None:
-    folder, rng = checkpoint.locate(MODEL), np.random.default_rng(0)
-    params, tokenizer = load(folder), text.load_tokenizer(folder)
+def masked_sentences(tokenizer: Any, path: pathlib.Path) -> tuple[np.ndarray, ...]:
+    """The tokens, the places that are masked, and the words that stood there."""
+    rng = np.random.default_rng(0)
     start, mask, end = tokenizer.encode("[MASK]").ids
-    words = text.spread(text.windows(tokenizer, held_out, LENGTH - 2)[1:], SENTENCES)
+    words = text.spread(text.windows(tokenizer, path, LENGTH - 2)[1:], SENTENCES)
     words = np.pad(words, ((0, 0), (1, 1)), constant_values=((0, 0), (start, end)))
     places = 1 + rng.random((len(words), LENGTH - 2)).argsort()[:, : int(MASKED_SHARE * LENGTH)]
     tokens, truth = words.copy(), np.take_along_axis(words, places, axis=1)
     np.put_along_axis(tokens, places, mask, axis=1)
+    return tokens, places, truth
+
+
+def agreement(held_out: pathlib.Path) -> None:
+    folder = checkpoint.locate(MODEL)
+    params = load(folder)
+    tokens, places, truth = masked_sentences(text.load_tokenizer(folder), held_out)
     want = jax.jit(likeliest_words)(params, tokens, places)
     print(
         f"| {MODEL}, {places.size} masked tokens, int8 compute | Right | Same as float32 |",

@@ -10,6 +10,7 @@ import safetensors.flax
 
 from benchmarks.layers import linear, norm
 
+MODEL = "openai-community/gpt2"
 _PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
 

@@ -1,0 +1,86 @@
+"""`compress` against the best hand-picked recipe of its size, on four kinds of model."""
+
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxquant as jq
+from benchmarks import bert, gpt2, vit, whisper
+from jaxquant.examples import checkpoint, measure, text
+
+BITS = 4.5
+BY_HAND = jq.Format("nf4", group_size=32, scale_dtype="bfloat16")  # Also 4.5 bits.
+
+
+class Case(NamedTuple):
+    logits: Callable[..., jax.Array]
+    params: Any
+    calibration: list[tuple[Any, ...]]
+    held_out: list[tuple[Any, ...]]
+
+
+def gpt2_case(calibrating: Path, scored: Path) -> Case:
+    folder = checkpoint.locate(gpt2.MODEL)
+    (heads, params), tokenizer = gpt2.load(folder), text.load_tokenizer(folder)
+
+    def batches(path: Path, count: int) -> list[tuple[Any, ...]]:
+        return [(window[None],) for window in text.spread(text.windows(tokenizer, path), count)]
+
+    logits = functools.partial(gpt2.logits, config=heads)
+    return Case(logits, params, batches(calibrating, 16), batches(scored, 8))
+
+
+def bert_case(calibrating: Path, scored: Path) -> Case:
+    folder = checkpoint.locate(bert.MODEL)
+
+    def batches(path: Path) -> list[tuple[Any, ...]]:
+        tokens, places, _ = bert.masked_sentences(text.load_tokenizer(folder), path)
+        return list(zip(np.split(tokens, 8), np.split(places, 8), strict=True))
+
+    return Case(bert.word_logits, bert.load(folder), batches(calibrating), batches(scored))
+
+
+def vit_case(images: Path) -> Case:
+    rng = np.random.default_rng(0)
+    batches = [(vit.crops(path, 3, rng),) for path in sorted(images.iterdir())]
+    return Case(vit.logits, vit.load(checkpoint.locate(vit.MODEL)), batches[::2], batches[1::2])
+
+
+def whisper_case(speech: Path) -> Case:
+    folder = checkpoint.locate(whisper.MODEL)
+    tokenizer = text.load_tokenizer(folder)
+    batches = [whisper.inputs(path, tokenizer) for path in sorted(speech.glob("*.wav"))]
+    return Case(whisper.logits, whisper.load(folder), batches[::2], batches[1::2])
+
+
+def print_row(name: str, case: Case) -> None:
+    fn, params, calibration, held_out = case
+    start = time.perf_counter()
+    compressed = jq.compress(fn, params, calibration, bits=BITS, distance="kl")
+    seconds = time.perf_counter() - start
+    options = {"format": BY_HAND, "method": "gptq", "calibration": calibration, "embeddings": True}
+    by_hand = jq.quantize_params(fn, params, *calibration[0], **options)
+
+    exact, quantized = jax.jit(fn), jax.jit(jq.quantized(fn, compute="int8"))
+    sums, rows = np.zeros(2), 0
+    for args in held_out:
+        reference = exact(params, *args)
+        rows += int(reference.any(-1).sum())  # Padding's logits are zeros.
+        sums += [
+            measure.divergences(reference, quantized(q, *args)).sum() for q in (by_hand, compressed)
+        ]
+    before, after = sums / rows
+    print(f"| {name} | {before:.4f} | {after:.4f} | {after / before:.2f} | {seconds:.0f} |")
+
+
+def main(calibrating: Path, scored: Path, images: Path, speech: Path) -> None:
+    print("| Model | KL by hand | KL of `compress` | Ratio | Seconds |\n" + "| --- " * 5 + "|")
+    print_row("GPT-2", gpt2_case(calibrating, scored))
+    print_row("BERT-base", bert_case(calibrating, scored))
+    print_row("ViT-base", vit_case(images))
+    print_row("Whisper-tiny", whisper_case(speech))
