@@ -44,7 +44,8 @@ def ours(
         start = time.perf_counter()
         qparams = jq.compress(apply, params, batches, max_bytes=size * 10**6, distance="kl")
         seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-        yield "compress", f"{seconds:.0f} s, {usage.ru_maxrss / 1e6:.1f} GB", qparams
+        peak = f", {usage.ru_maxrss / 1e6:.1f} GB" * (size == MEGABYTES[0])  # Scoring raises it.
+        yield "compress", f"{seconds:.0f} s{peak}", qparams
     for name, (fmt, method) in RECIPES.items():
         options = {"method": method, "calibration": batches if method == "gptq" else None}
         yield "by hand", name, jq.quantize_params(apply, params, *batches[0], format=fmt, **options)
@@ -73,11 +74,16 @@ def main(calibrating: Path, scored: Path, peer_files: Path, picture: Path) -> No
     apply = functools.partial(llama.logits, config=config)
     exact, points = jax.jit(apply), []
 
+    @functools.cache
+    def references() -> list[list[jax.Array]]:
+        return [[exact(params, window[None]) for window in part] for part in (prose, code)]
+
+    def divergences(run: Callable[..., jax.Array], windows: Any, wanted: Any) -> np.ndarray:
+        pairs = zip(wanted, map(run, windows[:, None]), strict=True)
+        return np.array([measure.divergences(*pair)[0, :-1] for pair in pairs])
+
     def print_row(library: str, name: str, nbytes: int, run: Callable[..., jax.Array]) -> None:
-        on_prose, on_code = (
-            np.array([measure.divergences(exact(params, w), run(w))[0, :-1] for w in part[:, None]])
-            for part in (prose, code)
-        )
+        on_prose, on_code = map(divergences, (run, run), (prose, code), references())
         points.append(Point(library, name, nbytes / 1e6, on_prose.mean()))
         figures = f"{on_prose.mean():.4f} | {on_prose.max():.3f} | {on_code.mean():.4f}"
         print(f"| {library} | {name} | {nbytes / 1e6:.1f} | {figures} |", flush=True)

@@ -1,7 +1,6 @@
 """`compress` against the best hand-picked recipe of its size, on four kinds of model."""
 
 import functools
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,9 +59,7 @@ def whisper_case(speech: Path) -> Case:
 
 def print_row(name: str, case: Case) -> None:
     fn, params, calibration, held_out = case
-    start = time.perf_counter()
     compressed = jq.compress(fn, params, calibration, bits=BITS, distance="kl")
-    seconds = time.perf_counter() - start
     options = {"format": BY_HAND, "method": "gptq", "calibration": calibration, "embeddings": True}
     by_hand = jq.quantize_params(fn, params, *calibration[0], **options)
 
@@ -75,11 +72,11 @@ def print_row(name: str, case: Case) -> None:
             measure.divergences(reference, quantized(q, *args)).sum() for q in (by_hand, compressed)
         ]
     before, after = sums / rows
-    print(f"| {name} | {before:.4f} | {after:.4f} | {after / before:.2f} | {seconds:.0f} |")
+    print(f"| {name} | {before:.4f} | {after:.4f} | {after / before:.2f} |", flush=True)
 
 
 def main(calibrating: Path, scored: Path, images: Path, speech: Path) -> None:
-    print("| Model | KL by hand | KL of `compress` | Ratio | Seconds |\n" + "| --- " * 5 + "|")
+    print("| Model | KL by hand | KL of `compress` | Ratio |\n" + "| --- " * 4 + "|")
     print_row("GPT-2", gpt2_case(calibrating, scored))
     print_row("BERT-base", bert_case(calibrating, scored))
     print_row("ViT-base", vit_case(images))

@@ -117,11 +117,10 @@ class _Measuring:
         def record(g: jax.Array, x: jax.Array) -> None:
             effect, energy = map(np.asarray, _row_sums(g, x))
             found.through_products += np.dot(effect.ravel().astype(float), energy.ravel())
-            # The effect itself rests on too few rows, so its root is the weight.
-            self.row_weights[place] = weights = np.sqrt(effect)
+            self.row_weights[place] = weights = _evened_out(effect)
             found.inputs.add(x, weights)
             if product.has_all_channels:
-                found.outputs.add(g, effect > 0, leaf.depth)
+                found.outputs.add(g, effect, weights, leaf.depth)
 
         y = product.multiply(leaf.matrix(product.matrix.position))
         return _tap(record, y, product.x, self._probe)
@@ -142,6 +141,12 @@ class _Measuring:
         found.is_reused |= matrix in self._used
         self._used.add(matrix)
         return found
+
+
+def _evened_out(effect: np.ndarray) -> np.ndarray:
+    """The weight of each row. Weighted by the effect itself, the sums would rest on too few."""
+    roots, matters = np.sqrt(effect), effect > 0
+    return np.where(matters, roots + roots.sum() / max(1, int(matters.sum())), 0)
 
 
 @jax.jit

@@ -16,23 +16,37 @@ from jaxquant.formats.gptq import CHANNEL_TURNS
 _LEAST_EFFECT = 0.03
 
 
+class _RowCount:
+    """A few heavy rows count as only so many."""
+
+    def __init__(self) -> None:
+        self._sum = self._sum_of_squares = 0.0
+
+    def add(self, weights: np.ndarray) -> None:
+        self._sum += weights.sum(dtype=float)
+        self._sum_of_squares += np.square(weights, dtype=float).sum()
+
+    @property
+    def value(self) -> float:
+        return self._sum and self._sum**2 / self._sum_of_squares
+
+
 class RowSums:
     """Over the rows that meet one matrix, each weighted by how much it matters."""
 
     def __init__(self) -> None:
         self._gram: jax.Array | None = None
-        self._sum = self._sum_of_squares = 0.0
+        self._rows = _RowCount()
 
     def add(self, x: jax.Array, weights: np.ndarray) -> None:
         self._gram = add_weighted_gram(self._gram, x, x, weights)
-        self._sum += weights.sum(dtype=float)
-        self._sum_of_squares += np.square(weights, dtype=float).sum()
+        self._rows.add(weights)
 
     def moments(self) -> Moments | None:
-        """None if no row mattered. A few heavy rows count as only so many."""
-        if not self._sum:
+        """None if no row mattered."""
+        if not self._rows.value:
             return None
-        return Moments(np.asarray(self._gram), np.array([self._sum**2 / self._sum_of_squares]))
+        return Moments(np.asarray(self._gram), np.array([self._rows.value]))
 
 
 def add_weighted_gram(
@@ -61,29 +75,31 @@ class ChannelSums:
 
     def __init__(self) -> None:
         self._grams: Any = None
-        self._rows = 0
+        self._rows = _RowCount()
 
-    def add(self, g: jax.Array, matters: np.ndarray, depth: int) -> None:
-        grams = _grams_of_runs(g, matters, runs=-(-g.shape[-1] // depth))
+    def add(self, g: jax.Array, effect: np.ndarray, weights: np.ndarray, depth: int) -> None:
+        """`effect` is each row's sum of squares, which is scaled to its weight."""
+        factors = np.sqrt(weights) / np.sqrt(np.where(effect > 0, effect, 1))
+        grams = _grams_of_runs(g, factors, runs=-(-g.shape[-1] // depth))
         self._grams = grams if self._grams is None else _add_in_place(self._grams, grams)
-        self._rows += int(matters.sum())
+        self._rows.add(weights)
 
     def regularized(self) -> np.ndarray | None:
         """The `output_moments` of `compensated_levels`; None if no row mattered."""
-        if not self._rows:
+        if not self._rows.value:
             return None
         sums = np.array(self._grams)
         effects = np.einsum("rii->ri", sums)  # A view of the diagonals.
         effects += _LEAST_EFFECT * effects.mean()
-        moments = Moments(sums, np.full((len(sums), 1), self._rows)).regularized()
+        moments = Moments(sums, np.full((len(sums), 1), self._rows.value)).regularized()
         # That gave each run a mean of one, but the runs do not matter alike.
         return moments * (effects.mean(1) / effects.mean())[:, None, None]
 
 
 @functools.partial(jax.jit, static_argnames="runs")
-def _grams_of_runs(g: jax.Array, matters: jax.Array, runs: int) -> jax.Array:
+def _grams_of_runs(g: jax.Array, factors: jax.Array, runs: int) -> jax.Array:
     channels = g.shape[-1]
     length = CHANNEL_TURNS * -(-channels // (runs * CHANNEL_TURNS))
-    g = jnp.where(matters[..., None], g, 0).reshape(-1, channels)
+    g = jnp.where(factors[..., None] > 0, g * factors[..., None], 0).reshape(-1, channels)
     parts = jnp.pad(g, ((0, 0), (0, -channels % length))).T.reshape(-1, length, len(g))
     return jnp.matmul(parts, parts.mT, precision=lax.Precision.HIGHEST)
