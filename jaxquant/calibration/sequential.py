@@ -185,7 +185,8 @@ class _Stream:
 
     def products_of(self, operation: Operation, args: list[Any]) -> list[Product]:
         """The products that `operation` would compute. It runs with zeros for their results."""
-        self._skipped = products = []
+        products: list[Product] = []
+        self._skipped = products
         operation(args)
         self._skipped = None
         return products

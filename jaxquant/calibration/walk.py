@@ -73,12 +73,15 @@ class Walker:
             known = [env[v] for v in eqn.invars if not isinstance(v, Literal) and v in env]
             return not has_weight(known) and can_join(eqn)
 
+        def is_read_from(place: int, var: Any) -> bool:
+            return last_use.get(var, -1) >= place
+
         end = 0
         while end < len(jaxpr.eqns):
             eqns = list(itertools.takewhile(is_plain, itertools.islice(jaxpr.eqns, end, None)))
             end += len(eqns) or 1
             if eqns:
-                segment = Segment(eqns, lambda var, end=end: last_use.get(var, -1) >= end)
+                segment = Segment(eqns, functools.partial(is_read_from, end))
                 inputs, outputs = segment.inputs, segment.outputs
                 steps = self._apply(segment.run, list(map(read, inputs)))
             else:

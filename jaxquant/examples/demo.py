@@ -1,4 +1,7 @@
-"""Quantizes a language model, and compares its text, size, speed and accuracy with the original."""
+"""Quantizes a language model, and compares its text, size, speed and accuracy with the original.
+
+It uses `compress`, unless an option chooses the format or the method.
+"""
 
 import argparse
 import functools
@@ -13,7 +16,7 @@ import numpy as np
 from huggingface_hub.errors import HFValidationError
 
 import jaxquant as jq
-from jaxquant.examples import checkpoint, llama, measure, text
+from jaxquant.examples import checkpoint, compressed, llama, measure, text
 from jaxquant.formats.format import element_of
 
 _FORMAT = "int4"
@@ -35,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder = checkpoint.locate(options.model)
         config, params = checkpoint.load(folder)
         loaded = _quantized_weights(params["layers"])
-        if loaded and (given := [name for name in _QUANTIZING if getattr(options, name)]):
+        given = [name for name in _QUANTIZING if getattr(options, name)]
+        if loaded and given:
             flag = given[0].replace("_", "-")
             raise ValueError(f"{options.model} is quantized already; leave out --{flag}.")
         tokenizer = text.load_tokenizer(folder)
@@ -43,15 +47,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not prompt:
             raise ValueError("--prompt is empty; give at least one word.")
         windows = text.windows(tokenizer, options.text or text.SAMPLE)[: options.windows]
-        if not loaded:
+        if loaded:
+            fmt, qparams, params = loaded[0].format, params, jq.dequantize(params)
+            print(f"Loaded {options.model} as {fmt}.")
+            print("It holds no original weights, so float32 below is the same model, dequantized.")
+        elif given:
             qparams = _quantize(options, fmt, config, params, tokenizer)
+        else:
+            qparams = _compress(options.model, folder, config, params)
     except (OSError, ValueError, HFValidationError) as error:
         sys.exit(f"error: {error}")
 
-    if loaded:
-        fmt, qparams, params = loaded[0].format, params, jq.dequantize(params)
-        print(f"Loaded {options.model} as {fmt}.")
-        print("It holds no original weights, so float32 below is the same model, dequantized.")
     if options.report:
         print(jq.report(params, qparams))
     is_float = options.compute == "float" or element_of(fmt).float8 is not None
@@ -59,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     weight = loaded[0] if loaded else qparams["layers"][0]["mlp"]["up"]
     print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
 
-    element = str(fmt.element)
+    element = str(fmt.element) if loaded or given else "compressed"
     models = {
         "float32": measure.Model(config, params),
         element: measure.Model(config, qparams, functools.partial(jq.quantized, compute=compute)),
@@ -77,6 +83,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     accuracy = measure.compare(models["float32"], models[element], windows)
     _print_table(element, sizes, speeds, accuracy)
     print(f"\nAccuracy is over {windows.size} tokens of {options.text or 'a built-in paragraph'}.")
+
+
+def _compress(model: str, folder: Path, config: llama.Config, params: llama.Params) -> llama.Params:
+    path = compressed.kept_file(folder)
+    if path.exists():
+        print(f"Using the earlier result in {path}. Delete it to compress again.", flush=True)
+        return jq.load(path, like=params)
+    print(
+        f"Compressing {model}, calibrated on text that it writes itself. This takes some minutes, "
+        "once; --format int4 is quick, and far less accurate.",
+        flush=True,
+    )
+    start = time.perf_counter()
+    qparams = compressed.compress(config, params)
+    jq.save(path, qparams)
+    print(f"Compressed in {time.perf_counter() - start:.0f} s, and kept in {path}.")
+    return qparams
 
 
 def _quantize(options: Any, fmt: jq.Format, config: Any, params: Any, tokenizer: Any) -> Any:
@@ -149,7 +172,7 @@ def _print_table(name: str, sizes: list[float], speeds: list[float], a: measure.
         ("Same top token", "", f"{a.agreement:.1%}", ""),
     ]
     for row in rows:
-        print("{:16}{:>10}{:>10}   {}".format(*row).rstrip())
+        print("{:16}{:>10}{:>11}   {}".format(*row).rstrip())
 
 
 if __name__ == "__main__":

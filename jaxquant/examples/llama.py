@@ -66,6 +66,21 @@ def decode(
     return lax.scan(advance, (token, cache), jnp.arange(count))[1].T
 
 
+def sample(
+    params: Params, first: jax.Array, key: jax.Array, count: int, config: Config
+) -> jax.Array:
+    """`count` tokens after each of `first[batch]`, drawn with the model's own probabilities."""
+
+    def advance(state: tuple[jax.Array, Cache], position: jax.Array) -> tuple[Any, jax.Array]:
+        token, cache = state
+        scores, cache = step(params, token[:, None], cache, position, config)
+        token = jax.random.categorical(jax.random.fold_in(key, position), scores)
+        return (token, cache), token
+
+    cache = empty_cache(config, len(first), count)
+    return lax.scan(advance, (first, cache), jnp.arange(count))[1].T
+
+
 def _hidden(
     params: Params, tokens: jax.Array, cache: Cache, position: jax.Array | int, config: Config
 ) -> tuple[jax.Array, Cache]:

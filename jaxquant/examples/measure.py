@@ -74,8 +74,15 @@ def score(
 
 
 @jax.jit
+def divergences(reference: jax.Array, logits: jax.Array) -> jax.Array:
+    """The KL divergence of each row of `logits` from that of `reference`."""
+    p, q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)
+    return (jnp.exp(p) * (p - q)).sum(-1)
+
+
+@jax.jit
 def _score(reference: jax.Array, logits: jax.Array, tokens: jax.Array) -> jax.Array:
     p, q = (jax.nn.log_softmax(a[:-1]) for a in (reference, logits))
     losses = [-jnp.take_along_axis(a, tokens[1:, None], axis=-1).mean() for a in (p, q)]
-    divergence = (jnp.exp(p) * (p - q)).sum(-1).mean()
+    divergence = divergences(reference[:-1], logits[:-1]).mean()
     return jnp.array([*losses, divergence, (p.argmax(-1) == q.argmax(-1)).mean()])

@@ -69,7 +69,7 @@ def _encode_each_matrix(
     """A search takes several times the memory of its weights, so it holds one matrix at a time."""
     own_axes = tuple(axis - batch_dims for axis in axes)
     flat = jax.tree.map(lambda a: lax.collapse(a, 0, batch_dims), (w, statistics))
-    q = lax.map(lambda parts: encode(*parts, fmt, own_axes, 0, method), flat)
+    q = lax.map(lambda pair: encode(pair[0], pair[1], fmt, own_axes, 0, method), flat)
     return jax.tree.map(lambda a: a.reshape(*w.shape[:batch_dims], *a.shape[1:]), q)
 
 
@@ -121,8 +121,11 @@ def _encode_rows(
         q = dataclasses.replace(q, offsets=zero_points(grid.low, scales, fmt).astype(jnp.uint8))
     offsets = None if q.offsets is None else q.offsets.astype(jnp.float32)
     if method == "gptq" and statistics is not None:
-        flat = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (rows, scales, offsets))
-        levels = compensated_levels(*flat, statistics.inputs, fmt, statistics.outputs)
+        flat, scales, offsets = jax.tree.map(
+            lambda a: a.reshape(-1, a.shape[-1]), (rows, scales, offsets)
+        )
+        inputs, outputs = statistics
+        levels = compensated_levels(flat, scales, offsets, inputs, fmt, outputs)
         levels = resize(levels.reshape(rows.shape), depth + layout.padding)
     else:
         scales, offsets = jax.tree.map(lambda a: a[..., None], (scales, offsets))

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from jaxquant.examples import demo
+from jaxquant.examples import compressed, demo
 from tests.examples import tiny_model
 from tests.io.trees import DATA
 
@@ -11,7 +11,8 @@ TEXT = "the river runs,\nand the river bends.\n"
 
 
 @pytest.fixture
-def run(tmp_path, capsys):
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "kept"))
     folder = tiny_model.write(tmp_path)
 
     def run(*arguments):
@@ -37,6 +38,18 @@ def test_it_compares_both_models(run):
     assert len(figures(output, "Tokens a second")) == 3
 
 
+def test_by_default_it_compresses_and_keeps_the_result_for_that_checkpoint(run, tmp_path):
+    first, second = run(), run()
+    assert "Compressed in" in first
+    assert "Using the earlier result" in second
+    assert figures(first, "KL") == figures(second, "KL")
+    assert figures(first, "KL")[0] < 0.8 * figures(run("--format", "int4"), "KL")[0]
+    kept = compressed.kept_file(tmp_path)
+    assert kept.is_relative_to(tmp_path)
+    tiny_model.write(tmp_path, tie_word_embeddings=False)
+    assert compressed.kept_file(tmp_path) != kept
+
+
 def test_it_calibrates_on_a_text_and_runs_fp8_in_float_compute(run, tmp_path):
     (path := tmp_path / "text.txt").write_text(TEXT)
     output = run("--format", "mxfp8", "--method", "gptq", "--calibration", str(path))
@@ -60,7 +73,10 @@ def test_a_bitsandbytes_checkpoint_runs_as_it_is(run, tmp_path):
 def test_the_text_may_come_from_windows(run, tmp_path):
     (tmp_path / "unix.txt").write_bytes(TEXT.encode())
     (tmp_path / "windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    unix, windows = (run("--text", str(tmp_path / name)) for name in ("unix.txt", "windows.txt"))
+    unix, windows = (
+        run("--format", "int4", "--text", str(tmp_path / name))
+        for name in ("unix.txt", "windows.txt")
+    )
     assert figures(unix, "Perplexity") == figures(windows, "Perplexity")
     assert f"over {len(TEXT)} tokens" in windows
 
