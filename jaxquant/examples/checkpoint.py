@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.flax
 
-from jaxquant import QArray, io
+from jaxquant import QArray, dequantize, io
 from jaxquant.examples.llama import Config, Params
 
 _WEIGHTS = "model*.safetensors"
@@ -41,16 +41,15 @@ def load(folder: Path) -> tuple[Config, Params]:
     try:
         settings = json.loads(path.read_bytes())
         config, is_quantized = _config(settings), _is_bitsandbytes(settings)
-        width, hidden, vocabulary = (
-            settings[name] for name in ("hidden_size", "intermediate_size", "vocab_size")
+        width, hidden, vocabulary, heads = (
+            _count(settings, name)
+            for name in ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads")
         )
     except KeyError as error:
         raise ValueError(f"{path} lacks the setting {error}.") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
-    queries, keys = (
-        n * config.head_dim for n in (settings["num_attention_heads"], config.kv_heads)
-    )
+    queries, keys = heads * config.head_dim, config.kv_heads * config.head_dim
     attention = {
         "q": (queries, width),
         "k": (keys, width),
@@ -85,10 +84,14 @@ def load(folder: Path) -> tuple[Config, Params]:
         "layers": [layer(f"model.layers.{i}") for i in range(config.layers)],
         "norm": take("model.norm", width),
     }
-    if not settings.get("tie_word_embeddings", False):
-        params["head"] = take("lm_head", vocabulary, width)
-    # Some checkpoints also store the tied head and the rotary frequencies, which add nothing.
-    if unused := sorted(n for n in tensors if not n.endswith(("lm_head.weight", "inv_freq"))):
+    is_tied = settings.get("tie_word_embeddings", False)
+    if not is_tied or "lm_head.weight" in tensors:
+        head = take("lm_head", vocabulary, width)
+        # As in transformers, a stored head that differs wins over the setting.
+        if not is_tied or not jnp.array_equal(*dequantize((head, params["embedding"]))):
+            params["head"] = head
+    # Some checkpoints also store the rotary frequencies, which add nothing.
+    if unused := sorted(name for name in tensors if not name.endswith("inv_freq")):
         raise ValueError(f"The model that {path} describes has no use for {unused[0]}.")
     return config, params
 
@@ -117,20 +120,21 @@ def _config(settings: dict[str, Any]) -> Config:
             raise ValueError(
                 f"{name} is {settings[name]!r}, and this example takes only {value!r}."
             )
-    heads = settings["num_attention_heads"]
-    head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
+    heads = _count(settings, "num_attention_heads")
+    head_dim = _count(settings, "head_dim", _count(settings, "hidden_size") // heads)
     return Config(
-        layers=settings["num_hidden_layers"],
-        kv_heads=settings.get("num_key_value_heads") or heads,
+        layers=_count(settings, "num_hidden_layers"),
+        kv_heads=_count(settings, "num_key_value_heads", heads),
         head_dim=head_dim,
-        norm_eps=float(settings["rms_norm_eps"]),
+        norm_eps=_positive(settings, "rms_norm_eps"),
         rotary_frequencies=tuple(_rotary_frequencies(settings, head_dim).tolist()),
     )
 
 
 def _rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    theta = float(rope.get("rope_theta", settings.get("rope_theta", 10000)))
+    # The order is that of transformers: the old field wins, and either wins over `rope_theta`.
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    theta = _positive({"rope_theta": settings.get("rope_theta", 10000)} | rope, "rope_theta")
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
@@ -138,7 +142,29 @@ def _rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
     if kind != "llama3":
         raise ValueError(f"rope_type is {kind!r}, and this example takes 'default' or 'llama3'.")
     # Llama 3 slows the frequencies that turn only a few times within the original context.
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    context, low, high, factor = (
+        _positive(rope, name)
+        for name in (
+            "original_max_position_embeddings",
+            "low_freq_factor",
+            "high_freq_factor",
+            "factor",
+        )
+    )
+    turns = context * frequencies / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
-    return frequencies * (kept + (1 - kept) / rope["factor"])
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def _positive(settings: dict[str, Any], name: str) -> float:
+    if not 0 < float(settings[name]) < np.inf:
+        raise ValueError(f"{name} is {settings[name]!r}, and must be a positive number.")
+    return float(settings[name])
+
+
+def _count(settings: dict[str, Any], name: str, default: int | None = None) -> int:
+    if default is not None and not settings.get(name):
+        return default
+    if not (value := _positive(settings, name)).is_integer():
+        raise ValueError(f"{name} is {settings[name]!r}, and must be a whole number.")
+    return int(value)

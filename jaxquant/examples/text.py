@@ -1,5 +1,6 @@
 """From a text file to windows of tokens."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ def read(path: Path) -> str:
 def load_tokenizer(folder: Path) -> Any:
     path = folder / "tokenizer.json"
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        # As in transformers, a text is neither cut nor padded unless the caller asks.
+        settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # The library raises nothing more specific.
         raise ValueError(f"{path} cannot be read as a tokenizer: {error}") from None
     # Version 1 has a compile step. Environments with transformers still have an earlier one.

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxquant as jq
 from harness.reference import assert_close
-from jaxquant.examples import checkpoint, llama, measure
+from jaxquant.examples import checkpoint, llama, measure, text
 from tests.examples import tiny_model
 from tests.io.trees import DATA
 from tests.transform.checks import quantize_and_check
@@ -47,6 +48,45 @@ def test_logits_match_transformers(changes, want, tmp_path):
     assert_close(llama.logits(params, TOKENS, config)[0, [0, 5, 11], :4], np.array(want), 2e-5)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tie_word_embeddings": True},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}},
+        {
+            "rope_scaling": None,
+            "rope_theta": 77.0,
+            "rope_parameters": tiny_model.UNTIED_LLAMA3["rope_scaling"] | {"rope_theta": 500.0},
+        },
+        {"num_hidden_layers": 2.0, "num_key_value_heads": 2.0, "hidden_size": 64.0},
+    ],
+    ids=["a head that differs", "old and new RoPE", "two thetas", "whole floats"],
+)
+def test_settings_that_transformers_reads_as_the_same_model(changes, tmp_path):
+    path = tiny_model.write(tmp_path, **tiny_model.UNTIED_LLAMA3) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    config, params = checkpoint.load(tmp_path)
+    logits = llama.logits(params, TOKENS, config)[0, [0, 5, 11], :4]
+    assert_close(logits, np.array(UNTIED_LLAMA3_LOGITS), 2e-5)
+
+
+def test_a_tied_head_that_is_stored_too_is_kept_once(tmp_path):
+    path = tiny_model.write(tmp_path) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    safetensors.numpy.save_file(tensors | head, path)
+    assert "head" not in checkpoint.load(tmp_path)[1]
+
+
+def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
+    path = tiny_model.write(tmp_path) / "tokenizer.json"
+    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    pad = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 31, "pad_token": "?"}
+    changes = {"truncation": cut, "padding": pad | {"pad_type_id": 0, "pad_to_multiple_of": None}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert text.windows(text.load_tokenizer(tmp_path), "abcde").tolist() == [[0, 1, 2, 3, 4]]
+
+
 @pytest.mark.parametrize("name", ["nf4", "nf4_double_sharded"])
 def test_logits_of_a_bitsandbytes_checkpoint_match_transformers(name):
     folder = DATA / "bitsandbytes" / name
@@ -70,6 +110,15 @@ def test_decoding_with_the_cache_equals_rereading_the_text(model):
     text = np.concatenate([TOKENS[0], decoded])[None]
     assert len(set(decoded)) > 1
     np.testing.assert_array_equal(model.jit(llama.logits)(text)[0, 11:-1].argmax(-1), decoded)
+
+
+def test_tokens_are_sampled_with_the_models_probabilities(model):
+    config, params = model.config, model.params
+    drawn = np.asarray(llama.sample(params, np.full(20000, 3), jax.random.key(0), 2, config))
+    likeliest = np.bincount(drawn[:, 0]).argmax()
+    want = jax.nn.softmax(llama.logits(params, np.array([[3, likeliest]]), config))[0]
+    for tokens, p in zip((drawn[:, 0], drawn[drawn[:, 0] == likeliest, 1]), want, strict=True):
+        np.testing.assert_allclose(np.bincount(tokens, minlength=32) / len(tokens), p, atol=0.03)
 
 
 def test_rows_of_a_batch_are_independent(model):
@@ -106,6 +155,9 @@ def test_the_model_knows_nothing_of_jaxquant():
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
         ({"attention_bias": True}, "attention_bias is True"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_theta": float("nan")}, "rope_theta is nan, and must be a positive number"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps is -1, and must be a positive number"),
+        ({"num_hidden_layers": 2.5}, r"num_hidden_layers is 2\.5, and must be a whole number"),
         ({"num_hidden_layers": 3}, r"holds model\.layers\.2\."),
         ({"num_hidden_layers": 1}, r"no use for model\.layers\.1\."),
         ({"num_key_value_heads": 4}, r"k_proj.* has shape \(32, 64\).* needs \(64, 64\)"),
