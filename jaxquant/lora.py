@@ -1,6 +1,5 @@
 """Low-rank adapters (LoRA) on frozen weights, quantized or float."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.calibration.quantize_params import why_not_a_weight
+from jaxquant.formats.adapter import Adapter
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import is_integer
 from jaxquant.formats.qarray import grouped_axes, is_qarray, stack_ndim
@@ -18,17 +18,6 @@ from jaxquant.transform.adapted import Adapted, merged
 from jaxquant.transform.tracing import stands_for_array
 
 __all__ = ["attach", "init", "merge"]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Adapter:
-    """The update `alpha / rank * a @ b` of one weight."""
-
-    a: jax.Array  # [*stack, inputs, rank]
-    b: jax.Array  # [*stack, rank, outputs]
-    alpha: float = dataclasses.field(metadata={"static": True})
-    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # The weight's inputs.
 
 
 def init(

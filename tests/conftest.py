@@ -73,6 +73,12 @@ def release_executables():
 
 
 @pytest.fixture
+def allow_rank_promotion():
+    with jax.numpy_rank_promotion("allow"):  # Flax and Equinox rely on it.
+        yield
+
+
+@pytest.fixture
 def native(request):
     if failure := load_failure():
         stop = pytest.fail if request.config.getoption("--require-native") else pytest.skip

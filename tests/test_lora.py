@@ -220,3 +220,14 @@ def test_bad_arguments_are_named(normal):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_adapters_of_a_square_weight_do_not_load_transposed(normal, tmp_path):
+    path, w = tmp_path / "adapters.safetensors", normal(64, 64)
+    saved, other = (
+        jq.lora.init(jax.random.key(0), {"w": jq.quantize(w, "nf4", axis=axis)}) for axis in (0, 1)
+    )
+    jq.save(path, saved)
+    assert_trees_close(jq.load(path, like=saved), saved, 0)
+    with pytest.raises(ValueError, match=r"at 'w': the file has axes=\[0\], but .* axes=\[1\]"):
+        jq.load(path, like=other)

@@ -17,7 +17,7 @@ from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
 from jaxquant.formats.sharding import keep_sharding
 from jaxquant.formats.trees import PyTree, path_name
-from jaxquant.transform.tracing import is_array, split_arrays, trace
+from jaxquant.transform.tracing import array_paths, is_array, split_arrays, trace
 
 FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
 
@@ -74,6 +74,12 @@ def quantize_params(
         )
     formats = {i: _checked(choose(paths[i], arrays[i]), paths[i]) for i in uses}
     chosen = {i: fmt for i, fmt in formats.items() if fmt is not None}
+    if uses and not chosen:
+        warnings.warn(
+            "Nothing was quantized: `format` returned None for every weight. Their paths begin "
+            f"{[paths[i] for i in uses][:5]}.",
+            stacklevel=2,
+        )
 
     moments: Iterable[tuple[int, Moments | None]] = dict.fromkeys(chosen).items()
     if batches:
@@ -98,8 +104,7 @@ def float_arrays(fn: Any, params: PyTree) -> tuple[list[str], list[Any], Callabl
     """The paths and the arrays of a float model, and a function that rebuilds it around others."""
     if not callable(fn):
         raise TypeError(f"fn must be the model's function, not {type(fn).__name__}.")
-    leaves = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
-    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
+    paths = list(map(path_name, array_paths(params)))
     arrays, rebuild = split_arrays(params)
     for path, array in zip(paths, arrays, strict=True):
         if is_qarray(array):

@@ -9,9 +9,10 @@ from jax.sharding import PartitionSpec
 from jaxquant.calibration.quantize_params import why_not_a_weight
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
+from jaxquant.formats.levels import divide
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import flatten, path_name
 from jaxquant.transform.tracing import is_array
 
 _HEADER = ("leaf", "shape", "before", "after", "bits", "error", "format")
@@ -35,6 +36,8 @@ def report(params: Any, qparams: Any) -> str:
         raise ValueError(
             f"params and qparams must have the same leaves, but differ at {different}."
         )
+    distinct = {path_name(path) for path, _ in flatten(qparams, is_qarray)[0]}
+    before, after = ([pair for pair in side if pair[0] in distinct] for side in (before, after))
     rows = [_row(path, w, q) for (path, w), (_, q) in zip(before, after, strict=True)]
     total = _sizes([w for _, w in before], [q for _, q in after])
     return _table([_HEADER, *rows, ("total", "", *total, "", "")])
@@ -70,8 +73,8 @@ def _relative_error(w: jax.Array, q: QArray) -> jax.Array:
         return with_result_sharding(_relative_error, PartitionSpec(), w, q)
     w, decoded = w.astype(jnp.float32), dequantize(q).astype(jnp.float32)
     largest = jnp.abs(w).max(initial=0)  # Dividing by it keeps the squares within range.
-    change, size = (jnp.sqrt(jnp.square(a / largest).sum()) for a in (decoded - w, w))
-    return jnp.where(largest == 0, 0, change / size)
+    change, size = (jnp.sqrt(jnp.square(divide(a, largest)).sum()) for a in (decoded - w, w))
+    return divide(change, size)
 
 
 def _sizes(before: list[Any], after: list[Any]) -> tuple[str, str, str]:

@@ -22,6 +22,7 @@ from jaxquant.formats.qarray import (
 from jaxquant.formats.rotation import hadamard, input_scales_of
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
+from jaxquant.formats.trees import flatten
 from jaxquant.formats.validate import validate
 
 
@@ -34,7 +35,8 @@ def dequantize(tree: Any) -> Any:
       >>> jq.dequantize(jq.quantize(jnp.array([-8.0, 0.9, 3.2]), "int4")).tolist()
       [-8.0, 1.0, 3.0]
     """
-    return jax.tree.map(lambda a: _dequantize(a) if is_qarray(a) else a, tree, is_leaf=is_qarray)
+    leaves, unflatten = flatten(tree, is_qarray)
+    return unflatten([_dequantize(a) if is_qarray(a) else a for _, a in leaves])
 
 
 # An empty array is never read, yet its leaves are what says which devices to run on.

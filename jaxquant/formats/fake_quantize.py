@@ -12,7 +12,7 @@ from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, grouped_axes, is_qarray, stack_ndim
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
 from jaxquant.formats.sharding import placed_like
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import flatten, path_name, with_unchanged_variables
 
 
 def fake_quantize(
@@ -31,7 +31,8 @@ def fake_quantize(
       format, axis, batch_dims, method: as in `quantize`.
       like: a tree like `w`, as `quantize_params` returns it. Each leaf for which it has a `QArray`
         takes that one's format and axes, and the others are returned as they are. Its values are
-        not read, so it may come from `jax.eval_shape`.
+        not read, so it may come from `jax.eval_shape`. A Flax NNX module shares its other
+        variables with the result, so its dropout keys and batch statistics advance.
 
     Example:
       >>> w = jnp.array([-8.0, 0.9, 3.2])
@@ -48,7 +49,7 @@ def fake_quantize(
     if any(option is not None for option in (format, axis, batch_dims)):
         raise TypeError("like= gives each leaf its format, axis and batch_dims; leave those out.")
 
-    leaves, structure = jax.tree.flatten_with_path(w, is_leaf=is_qarray)
+    leaves = jax.tree.leaves_with_path(w, is_leaf=is_qarray)
     models = {p: q for p, q in jax.tree.leaves_with_path(like, is_leaf=is_qarray) if is_qarray(q)}
     if not models:
         raise ValueError("like holds no QArray; pass what `quantize_params` returned.")
@@ -63,8 +64,9 @@ def fake_quantize(
             )
         return _straight_through(leaf, q.format, grouped_axes(q) or None, stack_ndim(q), method)
 
-    results = [as_model(p, a, models[p]) if p in models else a for p, a in leaves]
-    return jax.tree.unflatten(structure, results)
+    distinct, unflatten = flatten(w, is_qarray)
+    result = unflatten([as_model(p, a, models[p]) if p in models else a for p, a in distinct])
+    return with_unchanged_variables(w, result)
 
 
 def _straight_through(w: ArrayLike, *options: Any) -> jax.Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxquant.formats.elements import E8M0
 from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.levels import divide
+from jaxquant.formats.nan_marks import nan_unless
 from jaxquant.formats.scales import round_to
 
 
@@ -14,7 +15,7 @@ def ranges(groups: jax.Array, over: tuple[int, ...]) -> tuple[jax.Array, jax.Arr
     finite = jnp.isfinite(groups).all(over, keepdims=True)
     low = groups.min(over, keepdims=True, initial=jnp.inf)
     high = groups.max(over, keepdims=True, initial=-jnp.inf)
-    return jnp.where(finite, low, jnp.nan), jnp.where(finite, high, jnp.nan)
+    return nan_unless(finite, low), nan_unless(finite, high)
 
 
 def fit(low: jax.Array, high: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:

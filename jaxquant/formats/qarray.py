@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from jaxquant.formats.flax_state import register_with_flax
 from jaxquant.formats.format import Format, element_of, group_length
 from jaxquant.formats.packing import CHUNK, words_per_chunk
 
@@ -68,6 +69,10 @@ class QArray:
 
     # Makes `numpy_array @ q` defer to `__rmatmul__`.
     __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        register_with_flax(type(self))
+        _check_mapped_axis(self)
 
     @property
     def ndim(self) -> int:
@@ -162,6 +167,22 @@ class RotatedQArray(QArray):
 
     # [*stack, *ones, depth], padded to whole blocks. `T` can make a stack axis a channel axis.
     input_scales: jax.Array
+
+
+def _check_mapped_axis(q: QArray) -> None:
+    """`vmap` slices each leaf along the same axis, whatever that axis means for the leaf."""
+    mapped = getattr(q.codes, "batch_dim", None)
+    if not isinstance(mapped, int) or not q.layout.grouped:
+        return
+    is_sound = mapped <= min(grouped_axes(q))
+    if isinstance(of_blocks := getattr(q.block_scales, "batch_dim", None), int):
+        is_sound &= mapped == of_blocks <= stack_ndim(q)
+    if not is_sound:
+        raise ValueError(
+            f"vmap cannot map over axis {mapped} of this QArray's leaves. It takes a stack axis, "
+            "counted from the front. Move the axis to the front before you quantize, or call vmap "
+            "inside the function that `jaxquant.quantized` wraps."
+        )
 
 
 def is_qarray(value: Any) -> bool:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxquant.formats.elements import E4M3, E8M0
 from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.levels import decode_float8, divide, encode_float8
+from jaxquant.formats.nan_marks import nan_unless
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.qarray import QArray, stack_ndim
 from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
@@ -81,7 +82,7 @@ def double_quantize(
     tree = jnp.asarray(dynamic_tree())
     # The tree stops short of -1, so leave room for the most negative deviation too.
     reach = jnp.maximum(deviation, deviation / tree[0]).max(-1)
-    reach = jnp.where(jnp.isfinite(blocks).all(-1), reach, jnp.nan)
+    reach = nan_unless(jnp.isfinite(blocks).all(-1), reach)
     block_scales = round_scales(reach, dtype, slack=0.0)
 
     unit = block_scales.astype(jnp.float32)[..., None]
@@ -99,12 +100,13 @@ def _nearest_in_tree(values: jax.Array) -> jax.Array:
     edges = (tree[1:] + tree[:-1]) / 2
 
     def halve(i: jax.Array, codes: jax.Array) -> jax.Array:
-        upper = codes + (128 >> i).astype(codes.dtype)
+        upper = codes + jnp.asarray(128 >> i, codes.dtype)
         return jnp.where(values <= jnp.take(edges, upper - 1, mode="clip"), codes, upper)
 
     return lax.fori_loop(0, 8, halve, jnp.zeros_like(values, jnp.int32))
 
 
+@jax.debug_nans(False)  # NaN stands here for a scale that does not count.
 def _robust_centre(scales: jax.Array) -> jax.Array:
     """The mean, but for outliers, zeros and NaN, any one of which would spoil every block."""
     if not scales.size:
@@ -124,7 +126,7 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     if q.format.scale_dtype == E8M0:
         # The least, 2^-127, comes out as zero, to which XLA would flush it anyway.
         powers = lax.bitcast_convert_type(q.scales.astype(jnp.int32) << 23, jnp.float32)
-        return jnp.where(q.scales == 255, jnp.nan, powers)
+        return nan_unless(q.scales != 255, powers)
     if q.block_scales is None:
         return q.scales.astype(jnp.float32)
     if q.centre is None:

@@ -1,5 +1,8 @@
-"""Names for trees, for the places of their leaves, and for shapes."""
+"""Trees, and the places of their leaves."""
 
+import operator
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -12,3 +15,47 @@ Shape: TypeAlias = tuple[int, ...]
 def path_name(path: Path) -> str:
     """A leaf's path as users see it, such as `"layers/0/attn/q"`."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def flatten(
+    tree: PyTree, is_leaf: Callable[[Any], bool]
+) -> tuple[list[tuple[Path, Any]], Callable[[Iterable[Any]], PyTree]]:
+    """The leaves with their paths, and a function that builds the tree around other leaves.
+
+    A Flax NNX variable that is in several places counts at the first, and is one variable again
+    in what is built. JAX alone would make a copy for each place.
+    """
+    nodes, outer = jax.tree.flatten_with_path(tree, lambda a: is_variable(a) or is_leaf(a))
+    first_place: dict[int, int] = {}
+    owners = [
+        first_place.setdefault(id(node), i) if is_variable(node) else i
+        for i, (_, node) in enumerate(nodes)
+    ]
+    distinct = {i: nodes[i][1] for i in owners}
+    leaves = [
+        ((*nodes[i][0], *path), leaf)
+        for i, node in distinct.items()
+        for path, leaf in jax.tree.leaves_with_path(node, is_leaf)
+    ]
+    inner = jax.tree.structure(distinct, is_leaf)
+
+    def unflatten(new_leaves: Iterable[Any]) -> PyTree:
+        built = jax.tree.unflatten(inner, new_leaves)
+        return jax.tree.unflatten(outer, [built[i] for i in owners])
+
+    return leaves, unflatten
+
+
+def with_unchanged_variables(old: PyTree, new: PyTree) -> PyTree:
+    """`new`, but with the very Flax NNX variables of `old` where they hold the same arrays."""
+
+    def choose(before: Any, after: Any) -> Any:
+        held = (list(map(id, jax.tree.leaves(node))) for node in (before, after))
+        return before if is_variable(before) and operator.eq(*held) else after
+
+    return jax.tree.map(choose, old, new, is_leaf=is_variable)
+
+
+def is_variable(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Without it, there can be none.
+    return nnx is not None and isinstance(node, nnx.Variable)

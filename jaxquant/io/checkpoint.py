@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.io import safetensors_file, structure
+from jaxquant.io import checksums, safetensors_file, structure
 from jaxquant.io.errors import naming
 from jaxquant.io.like import fit
 from jaxquant.io.placement import place
@@ -46,6 +46,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     with naming(f"Cannot save {path}"):
         described = structure.describe(tree, store)
         contents = {"version": _least_version(tree), "tree": described}
+        contents["checksums"] = checksums.describe(described, arrays)
         text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
         safetensors_file.write(path, arrays, {_METADATA_KEY: text})
 
@@ -57,7 +58,7 @@ def _least_version(tree: Any) -> int:
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = None) -> Any:
-    """Reads a tree that `save` wrote. Everything is checked before the first array is read.
+    """Reads a tree that `save` wrote. Its structure is checked before the first array is read.
 
     Args:
       path: the file.
@@ -96,6 +97,9 @@ def _parse(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Any:
             "Upgrade jaxquant."
         )
 
+    if "checksums" in contents:
+        tensors = checksums.attach(contents["checksums"], tensors)
+
     def take(name: str) -> Tensor:
         if name not in tensors:
             raise ValueError(f"the tensor {name!r} is missing, or belongs to another leaf.")
@@ -104,4 +108,6 @@ def _parse(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Any:
     saved = structure.parse(contents["tree"], take)
     if tensors:
         raise ValueError(f"its metadata has no leaf for the tensor {min(tensors)!r}.")
+    if "checksums" in contents:
+        checksums.check_tree(contents["checksums"], contents["tree"])
     return saved

@@ -1,10 +1,13 @@
 """Says where in which file a problem lies."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from jaxquant.formats.trees import path_name
+
+_KEYS_SHOWN = 32
 
 
 @contextlib.contextmanager
@@ -14,12 +17,18 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{subject}: {error} is missing.") from None
+    except RecursionError:
+        raise ValueError(
+            f"{subject}: it is nested too deeply. The limit is a little under Python's recursion "
+            f"limit, which is {sys.getrecursionlimit()} levels."
+        ) from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
         raise ValueError(f"{subject}: {error}") from None
 
 
 def at(path: Any) -> str:
-    return f"at {path_name(path)!r}" if path else "at the root"
+    name = path_name(path[:_KEYS_SHOWN]) + "/..." * (len(path) > _KEYS_SHOWN)
+    return f"at {name!r}" if path else "at the root"
 
 
 def type_name(a: Any) -> str:

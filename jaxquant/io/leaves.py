@@ -147,28 +147,36 @@ def _parse_array(record: Record, tensor: Tensor) -> Tensor:
         )
     is_weak = record.get("weak") and not shape and dtype == jax.dtypes.canonicalize_dtype(dtype)
     kind = WeakScalar if is_weak else Tensor
-    return kind(tensor.file, tensor.offset, tensor.shape[: len(shape)], dtype)
+    return kind(tensor.file, tensor.offset, tensor.shape[: len(shape)], dtype, tensor.checksum)
+
+
+def describe_format(fmt: Format) -> Record:
+    """Every option is written out, so that a change of a default cannot change its meaning."""
+    return {
+        "element": fmt.element,
+        "group_size": fmt.group_size,
+        "offset": fmt.offset,
+        "scale_dtype": fmt.scale_dtype.name,
+        "double_quant": fmt.double_quant,
+    } | ({"rotate": True} if fmt.rotate else {})
+
+
+def parse_format(record: Record) -> Format:
+    given = {name: record[name] for name in ("group_size", "offset", "scale_dtype", "double_quant")}
+    return Format(record["element"], **given, rotate=record.get("rotate", False))
 
 
 def _describe_quantized(q: QArray, store: Store) -> Record:
     q = jax.tree.map(_on_host, q)
     _check_parts(q)  # Or the file would replace a good one, and then fail to load.
-    fmt, parts = q.format, {name: getattr(q, name, None) for name in (*_PARTS, "input_scales")}
+    parts = {name: getattr(q, name, None) for name in (*_PARTS, "input_scales")}
     return {
         "type": "quantized",
         "dtype": q.dtype.name,
         "shape": q.shape,
         "axis": grouped_axes(q),
         "batch_dims": stack_ndim(q),
-        # Every option is written out, so that a change of a default cannot change a file's meaning.
-        "format": {
-            "element": fmt.element,
-            "group_size": fmt.group_size,
-            "offset": fmt.offset,
-            "scale_dtype": fmt.scale_dtype.name,
-            "double_quant": fmt.double_quant,
-        }
-        | ({"rotate": True} if fmt.rotate else {}),
+        "format": describe_format(q.format),
         "tensors": {name: store(a, f"/{name}") for name, a in parts.items() if a is not None},
     }
 
@@ -183,9 +191,7 @@ def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
     ):
         raise ValueError(f"axis={axes} and batch_dims={stack} do not fit the shape {list(shape)}.")
     layout = Layout.of(shape, axes, stack)
-    options = ("group_size", "offset", "scale_dtype", "double_quant")
-    given = {name: record["format"][name] for name in options}
-    fmt = Format(record["format"]["element"], **given, rotate=record["format"].get("rotate", False))
+    fmt = parse_format(record["format"])
     parts: dict[str, Any] = dict.fromkeys(_PARTS)
     parts |= {name: take(tensor) for name, tensor in record["tensors"].items()}
     kind = RotatedQArray if fmt.rotate else QArray

@@ -25,10 +25,13 @@ def place(tree: Any, shardings: Any) -> Any:
             if target is not None and isinstance(leaf, Tensor | Key):
                 with naming(at(path)):
                     target.shard_shape(leaf.shape)
-    return structure.unflatten(
-        leaf.load(target) if isinstance(leaf, Tensor | Key) else leaf
-        for (_, leaf), target in zip(leaves, targets, strict=True)
-    )
+
+    def load(named: tuple[Any, Any], target: Sharding | None) -> Any:
+        path, leaf = named
+        with naming(at(path)):
+            return leaf.load(target) if isinstance(leaf, Tensor | Key) else leaf
+
+    return structure.unflatten(map(load, leaves, targets))
 
 
 def _for_every_leaf(tree: Any, shardings: Any) -> Any:

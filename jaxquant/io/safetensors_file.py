@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import BinaryIO
@@ -63,4 +64,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     except safetensors.SafetensorError as error:
+        if number := re.search(r"os error (\d+)|Os \{ code: (\d+)", str(error)):  # Rust's words.
+            errno = int(number[1] or number[2])
+            raise OSError(errno, os.strerror(errno), str(path)) from None
         raise OSError(f"Cannot save {path}: {error}") from None

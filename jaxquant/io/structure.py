@@ -116,9 +116,14 @@ def _key_from_json(key: Any) -> Any:
 
 def _static_fields(node: Any) -> dict[str, Any]:
     """Settings such as an adapter's `alpha`, which change what the saved arrays mean."""
-    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
-    values = {f.name: getattr(node, f.name, None) for f in fields if f.metadata.get("static")}
-    return {name: value for name, value in values.items() if _is_json_scalar(value)}
+    found: dict[str, Any] = {}
+    for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
+        value = getattr(node, field.name, None)
+        if field.metadata.get("saved_as_list"):
+            found[field.name] = list(value or ())
+        elif field.metadata.get("static") and _is_json_scalar(value):
+            found[field.name] = value
+    return found
 
 
 def _is_json_scalar(value: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import jax
@@ -20,6 +22,7 @@ class Tensor:
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    checksum: int | None = None  # The CRC-32 of its bytes, if the file has one.
 
     @property
     def nbytes(self) -> int:
@@ -30,14 +33,24 @@ class Tensor:
 
     def rows(self, start: int, stop: int) -> "Tensor":
         offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return dataclasses.replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+        return Tensor(self.file, offset, (stop - start, *self.shape[1:]), self.dtype)
 
     def read(self) -> np.ndarray:
         result = aligned_empty(self.shape, self.dtype)
         self.file.seek(self.offset)
         if self.file.readinto(result.reshape(-1).view(np.uint8)) != self.nbytes:  # type: ignore[attr-defined]
             raise ValueError("the file was cut short while it was being read.")
+        self._check([result])
         return result
+
+    def _pieces(self) -> Iterator[np.ndarray]:
+        flat = self.view((self.nbytes,), np.uint8)
+        for start in range(0, self.nbytes, _PIECE_BYTES):
+            yield flat.rows(start, min(start + _PIECE_BYTES, self.nbytes)).read()
+
+    def _check(self, pieces: Iterable[np.ndarray]) -> None:
+        if self.checksum is not None and crc32(pieces) != self.checksum:
+            raise ValueError("its values are damaged: they do not match their checksum.")
 
     def read_shard(self, index: tuple[slice, ...] | None) -> np.ndarray:
         """`read()[index]`, holding little more than the result."""
@@ -59,6 +72,7 @@ class Tensor:
             return self.read()  # JAX would cut it to 32 bits.
         if sharding is None:
             return jax.device_put(self.read())
+        self._check(self._pieces())  # No shard has all the bytes.
         return jax.make_array_from_callback(self.shape, sharding, self.read_shard, self.dtype)
 
 
@@ -67,3 +81,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def crc32(pieces: Iterable[np.ndarray]) -> int:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece.reshape(-1).view(np.uint8).data, checksum)
+    return checksum

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.nan_marks import nan_unless
 from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
 from jaxquant.formats.quantize import quantize
@@ -36,14 +37,14 @@ def requantize(
     broken = ~(jnp.isfinite(scale) & (scale > 0))  # A traced scale could not be refused.
     for q in operands:
         broken |= non_finite_groups(q, result)
-    scales = jnp.broadcast_to(jnp.where(broken, jnp.nan, scale), result.scales.shape)
+    scales = jnp.broadcast_to(nan_unless(~broken, scale), result.scales.shape)
     return dataclasses.replace(result, codes=codes, scales=scales)
 
 
 def _with_fitted_scales(operation: Operation, result: QArray, terms: list[jax.Array]) -> QArray:
     # The select keeps a term out of a fused multiply-add, whose residue would make `q + q * -1`
     # noise, with a scale fitted to it. Under a scale, an infinity becomes NaN in any case.
-    terms = [jnp.where(jnp.isfinite(term), term, jnp.nan) for term in terms]
+    terms = [nan_unless(jnp.isfinite(term), term) for term in terms]
     values = jnp.broadcast_to(functools.reduce(operation, terms), result.codes.shape)
     rows = values[..., : depth_of(result)]  # The padding must not widen the range.
     q = quantize(rows, result.format, axis=-1, batch_dims=stack_ndim(result))

@@ -18,11 +18,10 @@ from jaxquant.kernels.interface import Compute
 from jaxquant.ops import explain as one_product
 from jaxquant.ops.product import kernel_types, operands_of, product_p
 from jaxquant.ops.spec import checked_options
-from jaxquant.transform.adapted import Adapted
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.quantized import as_operand
 from jaxquant.transform.rules import LOOKUP
-from jaxquant.transform.tracing import is_array, split_arrays, stands_for_array, trace
+from jaxquant.transform.tracing import array_paths, is_quantized, split_arrays, trace
 from jaxquant.transform.weight import DEQUANTIZED, values_of
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -67,7 +66,7 @@ def _explain_function(
     fn: Callable[..., Any], params: Any, args: Sequence[Any], compute: Compute, backend: str
 ) -> str:
     options, traced = checked_options(compute, backend), trace(fn, (params, *args), {})
-    paths = _paths(params, "") + [p for i, a in enumerate(args, 1) for p in _paths(a, f"arg{i}")]
+    paths = _paths((params, *args))
 
     def run(arrays: list[Any]) -> list[Any]:
         operands = [as_operand(a, options, label=str(i)) for i, a in enumerate(arrays)]
@@ -82,7 +81,7 @@ def _explain_function(
     lines = []
     for i, (path, array) in enumerate(zip(paths, traced.arrays, strict=True)):
         shape = "x".join(map(str, array.shape))
-        if _is_quantized(array):
+        if is_quantized(array):
             lines += [_Line(path, shape, use) for use in dict.fromkeys(uses[i] or ["not used"])]
         elif i < len(split_arrays(params)[0]) and len(array.shape) >= 2:
             lines.append(_Line(path, shape, "not quantized"))
@@ -90,14 +89,12 @@ def _explain_function(
     return "\n".join([*_table(_folded(lines)), _summary(on_kernels, total)])
 
 
-def _paths(tree: Any, prefix: str) -> list[str]:
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=stands_for_array)
-    names = ([prefix, path_name(path)] for path, leaf in leaves if is_array(leaf))
-    return ["/".join(filter(None, parts)) or "params" for parts in names]
+def _paths(arguments: tuple[Any, ...]) -> list[str]:
+    def name(place: Any, *path: Any) -> str:
+        prefix = f"arg{place.idx}" if place.idx else ""
+        return "/".join(filter(None, (prefix, path_name(path)))) or "params"
 
-
-def _is_quantized(array: Any) -> bool:
-    return isinstance(array.base if isinstance(array, Adapted) else array, QArray)
+    return [name(*path) for path in array_paths(arguments)]
 
 
 def _inner_jaxprs(eqn: JaxprEqn) -> list[Any]:

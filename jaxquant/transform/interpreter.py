@@ -8,8 +8,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant.compat import open_jaxpr
-from jaxquant.transform import nested, rules
+from jaxquant.transform import eager, nested, rules
 from jaxquant.transform.weight import Weight, values_of
+
+_COMPILED_WHOLE = ("scan", "cond", "while", "shard_map")
 
 
 def evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
@@ -26,12 +28,19 @@ def evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with context, eqn.ctx.manager:
-            results = _apply(eqn, [read(atom) for atom in eqn.invars])
+            results = _run(eqn, [read(atom) for atom in eqn.invars])
         env.update(zip(eqn.outvars, results, strict=True))
         for var in eqn.invars:  # Outside `jit` these are whole arrays.
             if not isinstance(var, Literal) and last_use[var] == i:
                 env.pop(var, None)
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _run(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    name, has_weight = eqn.primitive.name, any(isinstance(arg, Weight) for arg in args)
+    if (name in _COMPILED_WHOLE or (name == "jit" and has_weight)) and eager.is_concrete(args):
+        return eager.run_compiled(_apply, eqn, args)
+    return _apply(eqn, args)
 
 
 def _apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.packed import PackedWeight
-from jaxquant.transform.tracing import stands_for_array, trace
+from jaxquant.transform.tracing import is_quantized, stands_for_array, trace
 from jaxquant.transform.weight import values_of
 
 
@@ -50,11 +51,17 @@ def quantized(
     def run(*args: Any, **kwargs: Any) -> Any:
         options = checked_options(compute, backend)
         traced = trace(fn, args, kwargs)
-        if traced.lost_updates:
+        if lost := traced.lost_updates():
             raise ValueError(
-                f"The function changed its argument at {traced.lost_updates[0]!r}, and `quantized` "
+                f"The function changed its argument at {lost[0]!r}, and `quantized` "
                 "would lose that change. Return the new value instead; for Flax NNX, pass the "
                 "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
+            )
+        if compute and not any(map(is_quantized, traced.arrays)):
+            warnings.warn(
+                "compute='int8' does nothing here, since no argument holds a QArray. Pass what "
+                "`compress` or `quantize_params` returned.",
+                stacklevel=2,
             )
         results = evaluate(traced.jaxpr, [as_operand(a, options) for a in traced.arrays])
         return traced.rebuild_result(values_of(result, "being returned") for result in results)

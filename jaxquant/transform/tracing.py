@@ -1,6 +1,7 @@
 """Traces a function on the arrays among its arguments, and hands it everything else as it is."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,18 @@ import numpy as np
 
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.sharding import float_type
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import Path, flatten
 from jaxquant.formats.validate import validate
+from jaxquant.transform import mutation
 from jaxquant.transform.adapted import Adapted
 
 
 def stands_for_array(value: Any) -> bool:
     return isinstance(value, QArray | Adapted)
+
+
+def is_quantized(array: Any) -> bool:
+    return is_qarray(array.base if isinstance(array, Adapted) else array)
 
 
 def is_array(leaf: Any) -> bool:
@@ -24,16 +30,22 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | QArray | Adapted | jax.ShapeDtypeStruct | jax.Ref)
 
 
+def array_paths(tree: Any) -> list[Path]:
+    """Those of the arrays that `split_arrays` gives."""
+    return [path for path, leaf in flatten(tree, stands_for_array)[0] if is_array(leaf)]
+
+
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """The arrays of a tree, and a function that rebuilds the tree around other arrays."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=stands_for_array)
+    named, unflatten = flatten(tree, stands_for_array)
+    leaves = [leaf for _, leaf in named]
     count = len(leaves)
     others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
 
     def rebuild(arrays: Any) -> Any:
         remaining = iter(arrays)
         merged = [others[i] if i in others else next(remaining) for i in range(count)]
-        return jax.tree.unflatten(structure, merged)
+        return unflatten(merged)
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
@@ -44,7 +56,8 @@ class Traced:
     # The jaxpr's operands, with a QArray or `Adapted` where it takes a float array.
     arrays: list[Any]
     rebuild_result: Callable[[Any], Any]
-    lost_updates: list[str]  # Paths of arguments that the function changed and did not return.
+    # Gives the paths of arguments that the function changed and did not return.
+    lost_updates: Callable[[], list[str]]
 
 
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
@@ -57,13 +70,10 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     def on_arrays(*tracers: Any) -> list[Any]:
         call = rebuild(tracers)
         results, found["rebuild_result"] = split_arrays(fn(*call["args"], **call["kwargs"]))
-        kept = set(map(id, (*tracers, *results)))
-        found["lost_updates"] = [
-            path_name(path)
-            for path, leaf in jax.tree.leaves_with_path(call)
-            if isinstance(leaf, jax.core.Tracer) and id(leaf) not in kept
-        ]
+        found["replaced"] = mutation.replaced_paths(call, tracers, results)
         return results
 
-    jaxpr = jax.make_jaxpr(on_arrays)(*(float_type(a) if is_qarray(a) else a for a in bases))
-    return Traced(jaxpr, arrays, **found)
+    types = [float_type(a) if is_qarray(a) else a for a in bases]
+    jaxpr = jax.make_jaxpr(on_arrays)(*types)
+    lost_updates = functools.partial(mutation.lost_updates, fn, rebuild, types, found["replaced"])
+    return Traced(jaxpr, arrays, found["rebuild_result"], lost_updates)

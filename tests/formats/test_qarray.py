@@ -71,3 +71,36 @@ def test_dequantize_leaves_other_leaves_alone(normal):
 def test_accidental_conversion_says_what_to_do(convert, normal):
     with pytest.raises(TypeError, match=r"quantized.*dequantize"):
         convert(jq.quantize(normal(8, 8), "int8"))
+
+
+@pytest.mark.parametrize("fmt", ["int8", Format("nf4", double_quant=True)], ids=str)
+def test_vmap_over_any_axis_is_right_or_refused(fmt, normal):
+    w, mapped = normal(8, 8, 8), set()
+    for axis, batch_dims in [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2), ((0, 2), 0)]:
+        q = jq.quantize(w, fmt, axis=axis, batch_dims=batch_dims)
+        for in_axis in range(-3, 3):
+            try:
+                got = jax.vmap(jq.dequantize, in_axis, in_axis)(q)
+            except (ValueError, IndexError):
+                continue
+            assert_close(got, reference.decode(q), 1e-6)
+            mapped.add((axis, batch_dims, in_axis))
+    assert {(1, 1, 0), (2, 1, 0), (2, 2, 0), (2, 2, 1)} <= mapped
+
+
+def test_vmap_over_a_grouped_axis_says_what_to_do(normal):
+    q = jq.quantize(normal(8, 8, 8), "int4")
+    with pytest.raises(ValueError, match=r"cannot map over axis 1 .*before you quantize"):
+        jax.vmap(jq.dequantize, 1)(q)
+
+
+@pytest.mark.parametrize("fmt", ["int8", Format("nf4", double_quant=True)], ids=str)
+@pytest.mark.parametrize(
+    ("in_axis", "stack", "method"),
+    [(1, (), "absmax"), (2, (), "search"), (1, (3,), "absmax"), (3, (3,), "search")],
+)
+def test_quantizing_under_vmap_takes_any_axis(fmt, in_axis, stack, method, normal):
+    w = normal(*stack, 32, 32, 32)
+    got = jax.vmap(lambda w: jq.quantize(w, fmt, method=method), in_axis)(w)
+    want = jq.quantize(np.moveaxis(w, in_axis, 0), fmt, method=method)
+    assert_close(reference.decode(got), reference.decode(want), 1e-6)

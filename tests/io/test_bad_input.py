@@ -1,13 +1,17 @@
 """What `save` and `load` refuse, and that the old file survives."""
 
 import dataclasses
+import errno
+import functools
 import json
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
 import sys
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 from jaxquant import io
-from tests.io.trees import Adapter
+from tests.io.trees import Adapter, assert_identical
 
 FILE = r"model\.safetensors.*"
 
@@ -45,6 +49,7 @@ def rewrite(path, change):
     target, key, value = change
     part = (parts | {"format": weight["format"]})[target]
     part.pop(key) if value is None else part.update({key: value})
+    del contents["checksums"]  # A file need not have them, and is checked all the same.
     safetensors.numpy.save_file(tensors, path, {"jaxquant": json.dumps(contents)})
 
 
@@ -179,10 +184,11 @@ def test_a_write_that_runs_out_of_room_leaves_only_the_old_file(tree, path):
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(OSError, match=FILE):
+        with pytest.raises(OSError, match=FILE) as raised:
             io.save(path, np.ones(1 << 20, np.float32))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.errno == errno.EFBIG
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
 
@@ -210,3 +216,57 @@ def test_saving_keeps_modes_and_links(path):
     os.symlink(path, link := path.with_name("latest"))
     io.save(link, 2)
     assert (io.load(path), path.stat().st_mode & 0o777, link.is_symlink()) == (2, 0o640, True)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_any_flipped_byte_is_refused_or_harmless(is_sharded, path, normal, small_pieces):
+    tree = {
+        "w": jq.quantize(normal(64, 8), jq.Format("nf4", double_quant=True)),
+        "key": jax.random.key(1),
+        "weak": jnp.asarray(2.0),
+        "wide": np.arange(3),
+        "step": 1234,
+    }
+    shardings = None
+    if is_sharded:
+        mesh = jax.make_mesh((2,), ("x",))
+        shardings = dict.fromkeys(tree) | {"w": NamedSharding(mesh, P(None, "x"))}
+    io.save(path, tree)
+    whole, want = path.read_bytes(), io.load(path, shardings=shardings)
+    values_start = 8 + int.from_bytes(whole[:8], "little")
+    for place in [whole.index(b"1234"), *range(0, len(whole), 3)]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            got = io.load(path, shardings=shardings)
+        except ValueError as error:
+            assert place < values_start or re.search(r"at '(w/\w+|key|weak|wide)'.*sum", str(error))
+        else:
+            assert place < values_start
+            assert_identical(got, want)
+
+
+def test_the_checksums_are_those_of_the_manual(tree, path):
+    with safetensors.safe_open(path, "numpy") as file:
+        text = file.metadata()["jaxquant"]
+    tensors = safetensors.numpy.load_file(path)
+    tree_text = text[text.index('"tree":') + len('"tree":') : text.index(',"checksums"')]
+    assert json.loads(text)["checksums"] == {
+        "tree": zlib.crc32(tree_text.encode()),
+        "tensors": {name: zlib.crc32(tensor.tobytes()) for name, tensor in tensors.items()},
+    }
+
+
+def test_nesting_has_a_stated_limit(path):
+    def nested(depth):
+        return functools.reduce(lambda inner, _: [inner], range(depth), 1)
+
+    io.save(path, nested(100))
+    assert io.load(path) == nested(100)
+    message = FILE + f"nested too deeply.*{sys.getrecursionlimit()} levels"
+    with pytest.raises(ValueError, match=message):
+        io.save(path, nested(5000))
+    for depth in (1500, 5000, 100_000):
+        tree = '{"type":"list","children":[' * depth + "]}" * depth
+        safetensors.numpy.save_file({}, path, {"jaxquant": f'{{"version":1,"tree":{tree}}}'})
+        with pytest.raises(ValueError, match=message):
+            io.load(path)

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 import jaxquant as jq
 from harness.reference import assert_close
 from jaxquant import io
+from jaxquant.io import gguf_file
 from tests.io.trees import DATA, assert_identical
 
 MIXED = DATA / "mixed.gguf"
@@ -133,3 +134,15 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match="pip install gguf"):
         io.load_gguf(MIXED)
+
+
+def test_the_private_method_that_we_override_is_still_what_reads_lists(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama")
+    writer.add_array("words", ["a", "bc"])
+    writer.add_uint32("after", 7)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    theirs, ours = gguf.GGUFReader(path), gguf_file._Reader(path)
+    assert (len(theirs.get_field("words").data), len(ours.get_field("words").data)) == (2, 0)
+    assert ours.get_field("after").contents() == 7

@@ -187,3 +187,11 @@ def test_report_needs_matching_trees(params):
         jq.report(params | {"bias": np.ones(3)}, qparams)
     with pytest.raises(TypeError, match="float parameters first"):
         jq.report(qparams, params)
+
+
+def test_options_that_would_do_nothing_are_warned_of(normal):
+    w, x = normal(64, 8), normal(2, 64)
+    with pytest.warns(UserWarning, match="compute='int8' does nothing.*no argument holds a QArray"):
+        assert_close(jq.quantized(jnp.dot, compute="int8")(x, w), x @ w, 1e-5)
+    with pytest.warns(UserWarning, match=r"`format` returned None for every weight.*\['w'\]"):
+        jq.quantize_params(lambda p, x: x @ p["w"], {"w": w}, x, format=lambda path, w: None)

@@ -8,15 +8,17 @@ from flax import nnx
 
 import jaxquant as jq
 from harness import programs
-from tests.transform.checks import as_floats, assert_trees_close, is_quantized, quantize_and_check
+from tests.transform.checks import (
+    as_floats,
+    assert_runs,
+    assert_trees_close,
+    is_quantized,
+    quantize_and_check,
+)
+
+pytestmark = pytest.mark.usefixtures("allow_rank_promotion")
 
 TOKENS = np.array([[1, 4, 9, 2], [0, 7, 7, 3]])
-
-
-@pytest.fixture(autouse=True)
-def allow_rank_promotion():
-    with jax.numpy_rank_promotion("allow"):  # The frameworks rely on it.
-        yield
 
 
 def axes_of(tree):
@@ -68,7 +70,7 @@ class NnxModel(nnx.Module):
 def test_nnx_module_as_a_pytree(normal):
     model = NnxModel(nnx.Rngs(0))
     model.eval()
-    q = quantize_and_check(lambda m, x: m(x), model, normal(2, 5, 8), kernels=2)
+    q = quantize_and_check(call, model, normal(2, 5, 8), kernels=2)
     assert isinstance(q, NnxModel)
     assert "QArray(" in repr(q)
     assert "linear/kernel" in jq.report(model, q)
@@ -76,9 +78,9 @@ def test_nnx_module_as_a_pytree(normal):
 
 def test_nnx_mutation_raises_and_split_and_merge_keeps_it(normal):
     x, model = normal(2, 5, 8), NnxModel(nnx.Rngs(0))
-    qmodel = jq.quantize_params(lambda m, x: m(x), model, x, format="int8")
+    qmodel = jq.quantize_params(call, model, x, format="int8")
     with pytest.raises(ValueError, match=r"changed its argument at .*dropout.*nnx\.split"):
-        jq.quantized(lambda m, x: m(x))(qmodel, x)
+        jq.quantized(call)(qmodel, x)
 
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
@@ -90,6 +92,64 @@ def test_nnx_mutation_raises_and_split_and_merge_keeps_it(normal):
     y, statistics = jax.jit(jq.quantized(train))(qparams, rest, x)
     assert_trees_close((y, statistics), train(as_floats(qparams), rest, x))
     assert statistics["norm"]["mean"][...].any()
+
+
+def call(model, x):
+    return model(x)
+
+
+@pytest.mark.parametrize("lift", [nnx.jit, nnx.remat, lambda fn: nnx.jit(nnx.remat(fn))])
+def test_nnx_transforms_change_only_what_the_model_changes(lift, normal):
+    x, model = normal(2, 5, 8), NnxModel(nnx.Rngs(0))
+    qmodel = jq.quantize_params(lift(call), model, x, format="int8")
+    with pytest.raises(ValueError, match=r"changed its argument at .*dropout"):
+        jq.quantized(lift(call))(qmodel, x)
+    qmodel.eval()
+    assert_runs(lift(call), qmodel, x, kernels=2, grad=False)
+
+
+def test_nnx_variables_that_trade_values_are_a_change():
+    def swap(a, b):
+        a[...], b[...] = b[...], a[...]
+
+    with pytest.raises(ValueError, match="changed its argument"):
+        jq.quantized(nnx.jit(swap))(nnx.Param(jnp.zeros(2)), nnx.Param(jnp.ones(2)))
+
+
+@pytest.mark.parametrize("how", ["quantize_params", "compress"])
+def test_a_shared_nnx_variable_stays_one_weight(how, normal):
+    rngs, x = nnx.Rngs(0), normal(16, 64)
+    model = nnx.Sequential(nnx.Linear(64, 64, rngs=rngs), nnx.Linear(64, 64, rngs=rngs))
+    model.layers[1].kernel = model.layers[0].kernel
+    if how == "compress":
+        qmodel = jq.compress(call, model, [(x,)], max_bytes=3000)  # Too little for two.
+    else:
+        qmodel = jq.quantize_params(call, model, x, format="int4")
+    for tree in (qmodel, jq.dequantize(qmodel), jq.fake_quantize(model, like=qmodel)):
+        assert tree.layers[0].kernel is tree.layers[1].kernel
+    assert_runs(call, qmodel, x, kernels=2)
+    assert jq.report(model, qmodel).count("kernel") == 1
+    assert jq.explain(call, qmodel, x).count("/kernel") == 1
+
+
+def test_the_manuals_line_leaves_nnx_lora_factors_in_float(normal):
+    model = nnx.LoRALinear(64, 32, lora_rank=4, rngs=nnx.Rngs(0))
+    qmodel = jq.quantize_params(
+        call, model, normal(2, 64), format=lambda path, w: None if "lora_" in path else "nf4"
+    )
+    assert axes_of(qmodel) == [0]
+    assert_trees_close(nnx.state(qmodel, nnx.LoRAParam), nnx.state(model, nnx.LoRAParam), 0)
+
+
+def test_float_lora_on_linens_attention_takes_the_axes_from_the_function(normal):
+    model, x = nn.MultiHeadDotProductAttention(num_heads=4), normal(3, 64)
+    params = model.init(jax.random.key(0), x)
+    like = jax.eval_shape(lambda p: jq.quantize_params(model.apply, p, x, format="int8"), params)
+    adapters = jq.lora.init(jax.random.key(0), like, rank=4)
+    assert sum(a.size for a in jax.tree.leaves(adapters)) == 4 * 4 * (64 + 64)
+    adapters = jax.tree.map(lambda a: normal(*a.shape) / 16, adapters)
+    got = jq.quantized(model.apply)(jq.lora.attach(params, adapters), x)
+    assert_trees_close(got, model.apply(jq.lora.merge(params, adapters), x))
 
 
 class EquinoxModel(eqx.Module):

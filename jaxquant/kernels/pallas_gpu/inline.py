@@ -54,15 +54,13 @@ class _PtxOps:
 
 
 def _array(registers: list[ir.Value], result: Any) -> mgpu.FragmentedArray:
-    layout = result.layout.to_mgpu()
-    grid = np.empty(len(registers), object)
-    for i, register in enumerate(registers):
-        grid[i] = register
-    return mgpu.FragmentedArray(
-        _registers=grid.reshape(layout.registers_shape(result.shape)),
-        _layout=layout,
-        _is_signed=mgpu.utils.is_signed(result.dtype),
+    zero = mgpu.c(0, mgpu.utils.dtype_to_ir_type(result.dtype))
+    array = mgpu.FragmentedArray.splat(
+        zero, result.shape, result.layout.to_mgpu(), is_signed=mgpu.utils.is_signed(result.dtype)
     )
+    for index, register in zip(np.ndindex(array.registers.shape), registers, strict=True):
+        array.registers[index] = register
+    return array
 
 
 def _vector_type(dtype: Any, length: int) -> ir.Type:
