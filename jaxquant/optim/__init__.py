@@ -4,6 +4,7 @@ from jaxquant.optim.aliases import adam, adamw
 from jaxquant.optim.guarding import all_finite, guard, metrics, scale_loss
 from jaxquant.optim.loss_scale import DynamicScale
 from jaxquant.optim.moments import scale_by_adam
+from jaxquant.optim.parameters import apply_updates, master_params
 from jaxquant.optim.precision import keep_precision
 
 __all__ = [
@@ -11,8 +12,10 @@ __all__ = [
     "adam",
     "adamw",
     "all_finite",
+    "apply_updates",
     "guard",
     "keep_precision",
+    "master_params",
     "metrics",
     "scale_by_adam",
     "scale_loss",

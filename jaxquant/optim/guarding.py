@@ -1,6 +1,8 @@
 """`guard`, which skips bad steps and keeps the loss scale, and what reads its state."""
 
+import collections
 import functools
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -13,9 +15,12 @@ from jax.typing import ArrayLike
 from jaxquant.optim import leaves
 from jaxquant.optim.arguments import SCALE, check, checked_inner
 from jaxquant.optim.loss_scale import DynamicScale, adjusted
+from jaxquant.optim.nnx_adapters import with_adapters_restored
 from jaxquant.optim.norm import squared_norm
 
 LossScale = ArrayLike | Literal["dynamic"] | DynamicScale | None
+
+_HARMLESS_SCALE = 16  # Clipping that is off by no more than this still lets a model learn.
 
 
 class GuardState(NamedTuple):
@@ -69,6 +74,7 @@ def guard(
         like = updates if params is None else params
         gradients, params = leaves.trained_pair(updates, params)
         scale, good_steps = state.loss_scale, state.good_steps
+        inner_state = with_adapters_restored(wrapped, state.inner_state, params)
 
         def unscaled() -> Any:
             wide = leaves.widen(gradients)
@@ -76,17 +82,17 @@ def guard(
 
         def step() -> tuple[Any, Any]:
             # Unscaling again is cheaper than keeping a float32 copy until the decision is made.
-            return wrapped.update(unscaled(), state.inner_state, params, **extra)
+            return wrapped.update(unscaled(), inner_state, params, **extra)
 
         squares = squared_norm(unscaled(), axis_name)
         is_good = jnp.isfinite(squares)
-        updates, inner_state = _step_if(is_good, step, state.inner_state)
+        updates, stepped = _step_if(is_good, step, inner_state)
         if isinstance(rule, DynamicScale):
             scale, good_steps = adjusted(rule, scale, good_steps, is_good)
         elif rule is not None:  # It may be an injected hyperparameter that has changed.
             scale = jnp.array(rule, jnp.float32)
         skipped = jnp.where(is_good, state.skipped_steps, optax.safe_increment(state.skipped_steps))
-        state = GuardState(scale, good_steps, skipped, is_good, jnp.sqrt(squares), inner_state)
+        state = GuardState(scale, good_steps, skipped, is_good, jnp.sqrt(squares), stepped)
         return leaves.with_untrained(updates, like), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -155,7 +161,7 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
       >>> float(jq.optim.metrics(state)["grad_norm"])
       5.0
     """
-    scale, guards = _scale_in(state), _outermost_guards(state)
+    scale, guards = _scale_in(state), leaves.nodes_of(GuardState, state)
 
     def of_each(field: str) -> jax.Array:
         return jnp.stack([_array(getattr(guard, field)) for guard in guards])
@@ -179,27 +185,48 @@ def all_finite(tree: Any) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
 
 
-def _outermost_guards(state: Any) -> list[GuardState]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, GuardState))
-    return [node for node in nodes if isinstance(node, GuardState)]
-
-
 def _scale_in(state: Any) -> jax.Array:
-    guards = _outermost_guards(state)
+    guards = leaves.nodes_of(GuardState, state)
     if not guards:
         raise ValueError(
             "state holds no guard. Pass the state of `jaxquant.optim.adamw`, `adam` or `guard`, "
             f"not this {type(state).__name__}."
         )
     for guard in guards:  # The list grows, so this visits the nested ones too.
-        guards += _outermost_guards(guard.inner_state)
+        guards += leaves.nodes_of(GuardState, guard.inner_state)
     scales = [_array(guard.loss_scale) for guard in guards if guard.loss_scale is not None]
     if len(scales) > 1:
         raise ValueError(
             f"state holds {len(scales)} guards with a loss_scale, but a loss has only one. Set it "
             "on one `guard` around all the optimizers, and leave theirs as None."
         )
+    if scales and _may_be_large(scales[0]) and _follows_a_stateless_step(state):
+        warnings.warn(
+            "A transformation comes before the guard in this chain, so it sees gradients that are "
+            "multiplied by the loss scale. If it clips them, the model will hardly learn. Use "
+            "`adamw(clip_norm=...)`, or put the whole chain inside `guard`.",
+            stacklevel=3,
+        )
     return scales[0] if scales else jnp.ones((), jnp.float32)
+
+
+def _may_be_large(scale: jax.Array) -> bool:
+    return isinstance(scale, jax.core.Tracer) or bool((scale > _HARMLESS_SCALE).any())
+
+
+def _follows_a_stateless_step(state: Any) -> bool:
+    """Clipping keeps an `EmptyState`. `chain` keeps a tuple, and `named_chain` an ordered dict."""
+    if isinstance(state, GuardState):
+        return state.loss_scale is None and _follows_a_stateless_step(state.inner_state)
+    if jax.tree_util.all_leaves([state]):
+        return False
+    children = jax.tree.leaves(state, is_leaf=lambda node: node is not state)
+    if type(state) in (tuple, collections.OrderedDict):
+        for i, child in enumerate(children):
+            scales = any(g.loss_scale is not None for g in leaves.nodes_of(GuardState, child))
+            if scales and leaves.nodes_of(optax.EmptyState, children[:i]):
+                return True
+    return any(map(_follows_a_stateless_step, children))
 
 
 def _array(field: Any) -> jax.Array:

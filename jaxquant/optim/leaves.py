@@ -23,6 +23,12 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(lambda a: jnp.asarray(a, jnp.float32 if is_narrow(a) else None), tree)
 
 
+def nodes_of(kind: Any, tree: Any) -> list[Any]:
+    """The outermost nodes of that type."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def trained(tree: Any, like: Any = None) -> Any:
     """`tree`, with None for each leaf that `like` has as an integer, in a `QArray`, or as None.
 

@@ -11,6 +11,7 @@ from jaxquant.optim import leaves
 from jaxquant.optim.arguments import DECAY, NOT_NEGATIVE, check, check_choice
 from jaxquant.optim.packed_moments import FIRST, SECOND
 from jaxquant.optim.rounding import seeds
+from jaxquant.optim.spikes import without_spikes
 
 Moments = Literal["float32", "int8"]
 
@@ -57,6 +58,8 @@ def scale_by_adam(
         state = adam.init(leaves.widen(leaves.trained(params)))
         if moments == "float32":
             return state
+        if not jax.tree.leaves(params):  # `optax.tree_map_params` must find its placeholder.
+            return state
         # Lists, since a node of `params` may hold only a plain array, as a Flax NNX variable does.
         mu, nu = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu)
         return state._replace(mu=list(map(FIRST.packed, mu)), nu=list(map(SECOND.packed, nu)))
@@ -67,16 +70,20 @@ def scale_by_adam(
         if moments == "float32":
             updates, state = adam.update(gradients, state)
         else:
-            updates, state = _update_packed(adam, gradients, state)
+            updates, state = _update_packed(adam, gradients, state, eps)
         return leaves.with_untrained(updates, like), state
 
     return optax.GradientTransformation(init, update)
 
 
-def _update_packed(adam: optax.GradientTransformation, gradients: Any, state: Any) -> Any:
+def _update_packed(
+    adam: optax.GradientTransformation, gradients: Any, state: Any, eps: ArrayLike
+) -> Any:
     """The step is taken from the new moments before they are rounded."""
     gradients, structure = jax.tree.flatten(gradients)
     mu, nu = (list(map(c.unpack, gradients, m)) for c, m in ((FIRST, state.mu), (SECOND, state.nu)))
+    each = zip(gradients, nu, state.nu, strict=True)
+    gradients = [without_spikes(*arrays, negligible=eps) for arrays in each]
     updates, stepped = adam.update(gradients, state._replace(mu=mu, nu=nu))
     mu_seeds, nu_seeds = seeds(jax.random.key(_PACKING_SEED), state.count, (mu, nu))
     return jax.tree.unflatten(structure, updates), stepped._replace(

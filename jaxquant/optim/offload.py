@@ -12,14 +12,16 @@ def offloaded(
     """`inner` works on the device, since one operation cannot mix the two memories."""
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates, state = inner.update(
-            updates, _moved(state, jax.memory.Space.Device), params, **extra
-        )
+        updates, state = inner.update(updates, on_device(state), params, **extra)
         return updates, _moved(state, jax.memory.Space.Host)
 
     return optax.GradientTransformationExtraArgs(
         lambda params: _moved(inner.init(params), jax.memory.Space.Host), update
     )
+
+
+def on_device(state: Any) -> Any:
+    return _moved(state, jax.memory.Space.Device)
 
 
 def _moved(state: Any, space: Any) -> Any:

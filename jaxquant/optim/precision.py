@@ -1,5 +1,6 @@
 """`keep_precision`, which stops small updates from being lost on 16-bit parameters."""
 
+import warnings
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,6 +13,11 @@ from jaxquant.optim.arguments import check_choice, checked_inner
 from jaxquant.optim.rounding import round_stochastically, round_to_nearest, seeds
 
 Rounding = Literal["master", "stochastic"]
+
+_ADVICE = (
+    "`init` saw. Apply updates with `jaxquant.optim.apply_updates`, which keeps each dtype, and "
+    "call `init` again after a cast."
+)
 
 
 class PrecisionState(NamedTuple):
@@ -28,7 +34,7 @@ def keep_precision(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` in float32, and rounds its step so that 16-bit parameters lose none of it.
 
-    The updates are float32, and take each parameter to its new value under `optax.apply_updates`.
+    The updates are float32, and take each parameter to its new value under `apply_updates`.
     So `inner` must make the whole step, learning rate included. `update` needs `params`.
 
     Args:
@@ -51,10 +57,15 @@ def keep_precision(
     if key is not None and not isinstance(key, jax.Array):
         raise TypeError(f"key={key!r} is not allowed; use None or one from `jax.random.key`.")
 
+    # Without master copies the state does not show the dtypes, so `init` notes them here.
+    widths_seen: dict[tuple[str, ...], set[tuple[bool, ...]]] = {}
+
     def init(params: Any) -> PrecisionState:
         params = leaves.trained(params)
         inner_state = wrapped.init(leaves.widen(params))
         if rounding == "stochastic":
+            names, widths = _widths(params)
+            widths_seen.setdefault(names, set()).add(widths)
             return PrecisionState(None, jnp.zeros((), jnp.int32), inner_state)
         return PrecisionState(_masters(params, leaves.widen(params)), None, inner_state)
 
@@ -68,8 +79,11 @@ def keep_precision(
         like = params
         gradients, params = leaves.trained_pair(updates, params)
         if rounding == "master":
-            wide = jax.tree.map_with_path(_resumed, params, state.master)
+            wide = jax.tree.map_with_path(resumed, params, state.master)
         else:
+            names, widths = _widths(params)
+            if widths not in widths_seen.get(names, [widths]):
+                warnings.warn(f"The dtypes of params are not those that {_ADVICE}", stacklevel=2)
             wide = leaves.widen(params)
         updates, inner_state = wrapped.update(
             leaves.widen(gradients), state.inner_state, wide, **extra
@@ -88,17 +102,22 @@ def keep_precision(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _widths(params: Any) -> tuple[tuple[str, ...], tuple[bool, ...]]:
+    """The path of each leaf, and whether it is narrow."""
+    named = jax.tree.leaves_with_path(params)
+    return tuple(path_name(p) for p, _ in named), tuple(leaves.is_narrow(a) for _, a in named)
+
+
 def _masters(params: Any, wide: Any) -> Any:
     return jax.tree.map(lambda p, value: value if leaves.is_narrow(p) else None, params, wide)
 
 
-def _resumed(path: Any, param: jax.Array, master: jax.Array | None) -> jax.Array:
+def resumed(path: Any, param: jax.Array, master: jax.Array | None) -> jax.Array:
     """The master copy, except where something else has changed the parameter since."""
     if leaves.is_narrow(param) != (master is not None):
         raise ValueError(
             f"params has {path_name(path)!r} as {jnp.result_type(param)}, which is not the width "
-            "that `init` saw. Apply updates with `optax.apply_updates`, which keeps each dtype, "
-            "and call `init` again after a cast."
+            f"that {_ADVICE}"
         )
     wide = leaves.widen(param)
     if master is None:

@@ -3,6 +3,8 @@
 import functools
 
 import equinox as eqx
+import flax.linen as nn
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -210,3 +212,43 @@ def test_saving_and_restoring_changes_no_bit(tx, params, normal, tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "checkpoint", (params, tx.init(params)))
     assert_same_bits(*(functools.reduce(train, grads[3:], start) for start in (restored, halfway)))
+
+
+def test_flax_serialization_changes_no_bit(tx, params):
+    _, state = run(tx, params, ones(params, 3))
+    restored = flax.serialization.from_bytes(tx.init(params), flax.serialization.to_bytes(state))
+    assert_same_bits(restored, state)
+
+
+def test_tree_map_params_visits_what_grows_with_the_model(tx, params):
+    state = tx.init(params)
+    sizes = optax.tree_map_params(tx, jnp.size, state, transform_non_params=lambda _: 0)
+    arrays = [a.size for a in jax.tree.leaves(state) if a.ndim]
+    assert [size for size in jax.tree.leaves(sizes) if size > 1] == arrays
+
+
+def test_tree_map_params_with_a_second_tree_and_mixed_dtypes(params):
+    tx, names = optim.adamw(RATE), {name: name for name in params}
+    labels = optax.tree_map_params(
+        tx, lambda a, name: None if a is None else name, tx.init(params), names,
+        is_leaf=lambda a: a is None,
+    )  # fmt: skip
+    assert labels.inner_state.master == names | {"wide": None}
+    assert optax.tree.get(labels, "nu") == names
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_8_bit_moments_made_outside_jit_follow_partitioned_parameters(framework):
+    mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Auto,))
+    tx, ones = optim.adamw(RATE, moments="int8"), jax.nn.initializers.ones
+    with jax.set_mesh(mesh):
+        if framework == "linen":
+            dense = nn.Dense(512, False, kernel_init=nn.with_partitioning(ones, (None, "model")))
+            params = dense.init(jax.random.key(0), jnp.ones(16))
+            state = tx.init(jax.device_put(params, nn.get_sharding(params, mesh)))
+        else:
+            init = nnx.with_partitioning(ones, (None, "model"))
+            model = nnx.Linear(16, 512, use_bias=False, kernel_init=init, rngs=nnx.Rngs(0))
+            state = nnx.Optimizer(model, tx, wrt=nnx.Param).opt_state
+    codes = [a for a in jax.tree.leaves(state) if a.dtype == jnp.int8]
+    assert [a.addressable_shards[0].data.shape for a in codes] == [(16, 128)] * 2

@@ -130,3 +130,37 @@ def test_all_finite():
     broken = jq.quantize(jnp.array([np.nan, 1]), "int8")
     for bad in (np.inf, jnp.bfloat16([1, np.nan]), jnp.float8_e4m3fn(np.nan), broken):
         assert not all_finite([good, bad])
+
+
+@pytest.mark.parametrize("read", [metrics, lambda state: scale_loss(1.0, state)])
+def test_clipping_before_a_guard_that_scales_is_warned_of(read):
+    clip, scaled, w = optax.clip_by_global_norm(1), adamw(1e-3, loss_scale="dynamic"), jnp.ones(2)
+    for tx in (
+        optax.chain(clip, scaled),
+        optax.named_chain(("clip", clip), ("adam", scaled)),
+        optax.partition({0: optax.chain(optax.chain(clip), optax.chain(scaled))}, 0),
+    ):
+        with pytest.warns(UserWarning, match="before the guard.*clip_norm"):
+            read({"opt_state": tx.init(w)})
+    for tx in (
+        optax.chain(clip, adamw(1e-3)),
+        guard(optax.chain(clip, adamw(1e-3)), loss_scale="dynamic"),
+        adamw(1e-3, loss_scale="dynamic", clip_norm=1),
+    ):
+        read(tx.init(w))  # Any warning is an error here.
+
+
+def test_in_the_manuals_recipe_a_frozen_leafs_overflow_counts_for_nothing():
+    parts = {"frozen": optax.set_to_zero(), "trained": adamw(0.5, loss_scale="dynamic")}
+    params = dict.fromkeys(parts, jnp.ones(2, jnp.float16))
+    tx = optax.partition(parts, {name: name for name in parts})
+    grads = params | {"frozen": jnp.full(2, jnp.inf, jnp.float16)}
+    got, state = step(tx, params, tx.init(params), grads)
+    assert_same_bits(got, params | {"trained": jnp.full(2, 0.5, jnp.float16)})
+    assert (metrics(state)["skipped_steps"], metrics(state)["loss_scale"]) == (0, 2**15)
+
+
+def test_apply_if_finite_takes_gradients_that_are_cast_to_float32():
+    tx, w = optax.apply_if_finite(adamw(0.5), 3), jnp.ones(2, jnp.bfloat16)
+    grads = optax.tree.cast(jnp.array([[jnp.nan, 1], [1, 1]], jnp.bfloat16), jnp.float32)
+    assert_same_bits(run(tx, w, grads)[0], w / 2)

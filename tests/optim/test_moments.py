@@ -60,5 +60,25 @@ def test_zero_and_tiny_gradients_beside_large_ones():
     updates = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(sizes), grads)[1]
     np.testing.assert_array_equal(updates[:, 1::8], 0)
     np.testing.assert_array_equal(updates[400:, 8::16], 0)
-    np.testing.assert_allclose(updates[:, ::16].mean(1), 1, atol=0.05)
+    np.testing.assert_allclose(updates[4:, ::16].mean(1), 1, atol=0.05)  # At first, spikes.
     assert abs(updates).max() < 3
+
+
+@pytest.mark.parametrize("when", [0, 50])
+@pytest.mark.parametrize("spike", [1e6, -1e15])
+def test_the_neighbours_of_a_spike_keep_learning(when, spike):
+    grads = np.ones((300, 4096), np.float32)
+    grads[when, 5] = spike
+    got, _ = run(adam(1e-3, moments="int8"), jnp.zeros(4096), grads)
+    want = adamw_in_float64(np.zeros(4096), grads, 1e-3, decay=0)
+    assert np.delete(f64(got)[:128] / want[:128], 5).mean() == pytest.approx(1, abs=0.15)
+
+
+def test_large_gradients_that_keep_coming_are_not_clipped(normal):
+    # As for a rare word in a softmax: a large gradient now and then cancels many small ones.
+    grads = normal(2000, 4096) * np.float32(1e-6)
+    grads[:, ::128] = np.where(np.arange(2000) % 50 == 0, -49, 1)[:, None]
+    got, _ = run(adam(1e-3, moments="int8"), jnp.zeros(4096), grads)
+    want = adamw_in_float64(np.zeros(4096), grads, 1e-3, decay=0)
+    # The first is lost. If all were, the weights would drift by 2000 steps.
+    assert abs(f64(got) - want)[::128].max() < 100 * 1e-3

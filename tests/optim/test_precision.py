@@ -96,5 +96,5 @@ def test_float32_leaves_cost_nothing(rounding, normal):
 
 def test_a_leaf_that_changed_its_dtype_is_named():
     tx, params = keep_precision(optax.sgd(1)), {"w": jnp.ones(2, jnp.bfloat16)}
-    with pytest.raises(ValueError, match=r"'w' as float32.*optax\.apply_updates"):
+    with pytest.raises(ValueError, match=r"'w' as float32.*optim\.apply_updates"):
         tx.update(params, tx.init(params), {"w": jnp.ones(2)})
