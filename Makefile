@@ -10,9 +10,14 @@ OUT ?= build/gpu-check
 BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/kernels/native
 ASAN := build/asan
+ARM := build/arm
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
+    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
+    tests/transform/test_experts.py tests/transform/test_convolutions.py
 
-.PHONY: demo test test-sweeps test-core test-interpreted test-slow test-asan
+.PHONY: demo test test-sweeps test-core test-interpreted test-slow test-asan test-arm
 .PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
@@ -50,15 +55,25 @@ test-slow: $(VENV)/installed-test
 test-asan: $(VENV)/installed-test
 	rm -rf $(ASAN) && mkdir -p $(ASAN) && cp -R jaxquant harness tests pyproject.toml $(ASAN)
 	rm -f $(ASAN)/$(NATIVE)/*.so
-	cd $(ASAN)/$(NATIVE) && ls *.cc | xargs -P 2 -n 1 g++ -c -std=c++17 -O1 -g1 -fPIC $(SANITIZERS) \
-	    -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
-	    -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+	cd $(ASAN)/$(NATIVE) && ls *.cc | xargs -P 2 -n 1 g++ -c -O1 -g1 -fPIC $(SANITIZERS) $(STRICT)
 	cd $(ASAN)/$(NATIVE) && g++ -shared $(SANITIZERS) *.o -o _kernel.so
 	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	    $(QUICK) $(PYTEST) --capture=sys --require-native tests/kernels tests/ops/test_matmul.py \
-	    tests/transform/test_experts.py tests/transform/test_convolutions.py \
-	    -k 'native and not temporaries' $(ARGS)
+	    $(QUICK) $(PYTEST) --capture=sys $(NATIVE_TESTS) -k 'native and not temporaries' $(ARGS)
+
+# Runs the same tests on the NEON kernel, in an emulator. Needs Debian's g++-aarch64-linux-gnu and
+# qemu-user. A Cortex-A76 has dot products, and a Cortex-A53 must be refused. The emulator is called
+# from the host, which a sharded product cannot do.
+test-arm: $(VENV)/installed-test $(ARM)/call
+	$(QUICK) $(PYTEST) $(NATIVE_TESTS) -k 'native and not (temporaries or shard or test_native.py or test_dispatch.py)' \
+	    --emulate 'qemu-aarch64 -cpu cortex-a76 $(ARM)/call' $(ARGS)
+	$(QUICK) $(PYTEST) -n 0 tests/kernels/test_native.py -k a_cpu_without \
+	    --emulate 'qemu-aarch64 -cpu cortex-a53 $(ARM)/call'
+
+$(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) | $(VENV)/installed-test
+	mkdir -p $(ARM)
+	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
+	    $(addprefix $(NATIVE)/,call.cc neon.cc parallel.cc)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -99,7 +114,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 # On a machine with no C++ compiler, Zig's from PyPI builds the native kernel.
-ifeq ($(shell uname -m)$(shell command -v $(firstword $(CXX))),x86_64)
+ifeq ($(shell uname -s)$(shell command -v $(firstword $(CXX))),Linux)
 ZIG = $$($(BIN)/python -c 'import ziglang; print(ziglang.__path__[0])')/zig
 GET_COMPILER = $(BIN)/pip install -q ziglang && export CC="$(ZIG) cc -mcpu=baseline" CXX="$(ZIG) c++ -mcpu=baseline" ;
 endif

@@ -2,12 +2,15 @@
 
 import importlib.util
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("jaxquant/kernels/native")
+IS_SUPPORTED = platform.machine() in ("x86_64", "aarch64", "arm64")
 
 
 def native_kernel() -> Extension:
@@ -36,9 +39,20 @@ class BuildOnce(build_ext):
         if not (self.editable_mode and is_current):
             super().run()
 
+    def build_extension(self, extension: Extension) -> None:
+        """Compiles the files side by side, since each instruction set takes half a minute."""
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda name: compile_files([name], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extension(extension)
+
 
 setup(
     cmdclass={"build_ext": BuildOnce},
-    ext_modules=[native_kernel()] if platform.machine() == "x86_64" else [],
+    ext_modules=[native_kernel()] if IS_SUPPORTED else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -11,6 +11,7 @@ import jax
 # Each part, and the options that its `main` takes.
 PARTS = {
     "matmul": (),
+    "formats": (),
     "bandwidth": (),
     "sweep": (),
     "model": ("gguf",),

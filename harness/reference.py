@@ -63,7 +63,7 @@ TABLE_FORMATS = [
     Format(ODD_TABLE),
 ]
 # Every other element, and each way to store a scale.
-JNP_FORMATS = [
+OTHER_FORMATS = [
     Format("int2", group_size=32, offset="int"),
     Format("int3", scale_dtype="float8_e4m3fn"),
     Format("int5", group_size=32, offset="float", scale_dtype="float16"),

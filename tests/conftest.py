@@ -1,9 +1,12 @@
 import collections
+import functools
+import shlex
 
 import jax
 import numpy as np
 import pytest
 
+from harness import emulation
 from jaxquant import compat
 from jaxquant.kernels.native.library import load_failure
 
@@ -21,6 +24,9 @@ def pytest_addoption(parser):
         "--gpu", action="store_true", help="run on the default device, as `make gpu-check` does"
     )
     parser.addoption(
+        "--emulate", metavar="COMMAND", help="runs the native kernel's calls, as in `make test-arm`"
+    )
+    parser.addoption(
         "--sweep-stride", type=int, default=1, metavar="N", help="run every Nth case of a sweep"
     )
     parser.addoption("--sweep-start", type=int, default=0, help="the first of those cases")
@@ -29,6 +35,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         jax.config.update("jax_platforms", "cpu")
+    if command := config.getoption("--emulate"):
+        jax.ffi.ffi_call = functools.partial(emulation.ffi_call, shlex.split(command))
 
 
 def pytest_generate_tests(metafunc):

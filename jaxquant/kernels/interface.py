@@ -134,7 +134,7 @@ def sum_dtype(operand: np.dtype) -> np.dtype:
 
 
 def format_refusal(q: QArray) -> str | None:
-    """Every kernel but jnp's takes nibbles or int8 codes, with one scale for each chunk."""
+    """The Pallas kernels take nibbles or int8 codes, with one scale for each chunk."""
     if element_of(q.format).bits != 4 and q.format.element != "int8":
         return f"it takes int8 and the 4-bit elements, not {q.format.element}"
     if groups_fill_chunks(q):

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jaxquant as jq
 from harness import reference
-from harness.reference import FORMATS, JNP_FORMATS, assert_close, f64, relative_error
+from harness.reference import FORMATS, OTHER_FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
 from jaxquant.calibration.discovery import find_uses
 from jaxquant.calibration.moments import Sums, input_moments
@@ -79,7 +79,7 @@ def test_channels_make_up_for_one_another_as_gptq_does_on_the_kronecker_product(
     np.testing.assert_array_equal(levels - 8, np.concatenate(want))
 
 
-@pytest.mark.parametrize("fmt", [*FORMATS[2:5], FORMATS[7], *JNP_FORMATS[-2:]], ids=str)
+@pytest.mark.parametrize("fmt", [*FORMATS[2:5], FORMATS[7], *OTHER_FORMATS[-2:]], ids=str)
 @pytest.mark.sweep
 def test_gptq_lowers_the_error_on_new_inputs(fmt, correlated, normal):
     w, data, x = normal(100, 24), correlated(1000), correlated(1000)
@@ -232,7 +232,7 @@ def test_under_shard_map_a_cut_depth_is_only_searched(normal):
     np.testing.assert_array_equal(q["down"].codes, want.codes)
 
 
-@pytest.mark.parametrize("fmt", [FORMATS[2], FORMATS[3], *JNP_FORMATS[-3:]], ids=str)
+@pytest.mark.parametrize("fmt", [FORMATS[2], FORMATS[3], *OTHER_FORMATS[-3:]], ids=str)
 @pytest.mark.sweep
 def test_strict_promotion_in_64_bit_mode(fmt, correlated, normal):
     w, x = normal(100, 24), correlated(1000)

@@ -8,11 +8,18 @@ import pytest
 
 import jaxquant as jq
 from harness import programs, reference
-from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, assert_close, f64, relative_error
+from harness.reference import (
+    FORMATS,
+    OTHER_FORMATS,
+    TABLE_FORMATS,
+    assert_close,
+    f64,
+    relative_error,
+)
 from jaxquant import Format
 from jaxquant.formats.elements import ELEMENTS
 
-NEWER = TABLE_FORMATS + JNP_FORMATS
+NEWER = TABLE_FORMATS + OTHER_FORMATS
 every_format = pytest.mark.parametrize("fmt", NEWER, ids=str)
 SHAPE = (200, 12)  # One shape, so that each format compiles once.
 
@@ -140,12 +147,11 @@ def test_scalars_and_empty_arrays(element, shape):
     assert_close(round_trip(np.full(shape, 0.5, np.float32), element), np.full(shape, 0.5))
 
 
-@pytest.mark.parametrize("fmt", JNP_FORMATS, ids=str)
+@pytest.mark.parametrize("fmt", OTHER_FORMATS, ids=str)
 @pytest.mark.sweep
 def test_products_agree_with_the_dequantized_weight(fmt, normal):
     q = jq.quantize(normal(600, 75), fmt)  # Several tiles.
     w, x, g = reference.decode(q), normal(5, 600), normal(5, 75)
-    assert jq.explain(x, q).startswith("jnp")
     one_row, rows, backward = jax.jit(lambda q: (x[0] @ q, x @ q, g @ q.T))(q)
     assert_close(one_row, x[0] @ w)
     assert_close(rows, x @ w)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxquant as jq
 from harness import reference
-from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, assert_close
+from harness.reference import FORMATS, OTHER_FORMATS, TABLE_FORMATS, assert_close
 
 
 @pytest.mark.parametrize("method", ["absmax", "search"])
@@ -18,7 +18,7 @@ def test_it_is_straight_through(method, normal):
 
 
 @pytest.mark.parametrize(
-    "fmt", [*FORMATS[:4], FORMATS[7], FORMATS[9], TABLE_FORMATS[0], *JNP_FORMATS[-4:]], ids=str
+    "fmt", [*FORMATS[:4], FORMATS[7], FORMATS[9], TABLE_FORMATS[0], *OTHER_FORMATS[-4:]], ids=str
 )
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.sweep

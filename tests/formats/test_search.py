@@ -4,7 +4,7 @@ import pytest
 
 import jaxquant as jq
 from harness import reference
-from harness.reference import FORMATS, JNP_FORMATS, TABLE_FORMATS, f64, relative_error
+from harness.reference import FORMATS, OTHER_FORMATS, TABLE_FORMATS, f64, relative_error
 from jaxquant import Format
 
 
@@ -24,7 +24,7 @@ def error_of(w, fmt, method):
         (FORMATS[3], 0.98),
         (FORMATS[4], 0.9),
         (TABLE_FORMATS[0], 1.001),  # Few powers of two come into question.
-        (JNP_FORMATS[6], 0.98),
+        (OTHER_FORMATS[6], 0.98),
     ],
     ids=str,
 )

@@ -31,7 +31,7 @@ def test_auto_takes_the_native_kernel_on_a_cpu(operands):
     x, q = operands
     assert library.TARGET in lowered(x, q)
     assert re.match(
-        r"native \((AVX2|AVX-512 VNNI) GEMV, float compute\), because", jq.explain(x, q)
+        r"native \((AVX2|AVX-512 VNNI|NEON) GEMV, float compute\), because", jq.explain(x, q)
     )
     many = jax.ShapeDtypeStruct((3, 5, 96), jnp.float32)
     assert "GEMM, int8 compute" in jq.explain(many, q, compute="int8")
@@ -187,7 +187,7 @@ def test_the_environment_replaces_auto(operands, monkeypatch):
 def test_a_group_that_native_cannot_take(normal):
     x, q = normal(2, 96), jq.quantize(normal(96, 8), Format("int4", group_size=48))
     assert jq.explain(x, q).startswith("jnp")
-    assert "group_size=48 is not a multiple of 32" in jq.explain(x, q)
+    assert "group_size=48 is not 16 or a multiple of 32" in jq.explain(x, q)
     with pytest.raises(ValueError, match=r"backend='native' cannot run.*group_size=48"):
         jq.matmul(x, q, backend="native")
 

@@ -20,6 +20,7 @@ from jaxquant.kernels.native import library
 
 pytestmark = pytest.mark.usefixtures("native")
 
+INTEGER_FORMATS = [f for f in reference.OTHER_FORMATS if str(f.element).startswith(("int", "nv"))]
 ABSENT = np.zeros(0, np.float32)
 DOUBLE_QUANTIZED = {
     "scales": np.zeros((1, 8, 2), np.uint8),
@@ -27,6 +28,12 @@ DOUBLE_QUANTIZED = {
     "centre": np.ones((1, 1), np.float32),
     "block": np.int64(4),
     "tree": np.zeros(256, np.float32),
+}
+
+FLOAT8 = {
+    "codes": np.full((1, 8, 64), 0x38, np.uint8),
+    "bits": np.int64(8),
+    "exponent_bits": np.int64(4),
 }
 
 
@@ -59,6 +66,8 @@ def call_handler(**changes):
         "transposed": False,
         "int8": False,
         "allow_vnni": True,
+        "bits": np.int64(4),
+        "exponent_bits": np.int64(0),
         "group": np.int64(32),
         "block": np.int64(0),
         "run_length": np.int64(0),
@@ -72,7 +81,7 @@ def call_handler(**changes):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, PATCHES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}]
+    "changes", [{}, FLOAT8, PATCHES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}]
 )
 def test_a_valid_call_runs(changes):
     np.testing.assert_allclose(call_handler(**changes), 64, rtol=1e-6)
@@ -106,14 +115,21 @@ def test_a_valid_call_runs(changes):
         ({"codes": np.uint16(0)}, "three axes"),
         ({"transposed": True}, "shape of the codes"),
         ({"transposed": True, "int8": True}, "int8 compute"),
-        ({"codes": np.zeros((1, 8, 16), np.int8)}, "shape of the codes"),
-        ({"codes": np.zeros((1, 8, 16), np.float32)}, "uint16 or int8"),
+        ({"codes": np.zeros((1, 8, 16), np.int8), "bits": np.int64(8)}, "shape of the codes"),
+        ({"codes": np.zeros((1, 8, 8), np.uint32), "bits": np.int64(5)}, "shape of the codes"),
+        ({"codes": np.zeros((1, 8, 16), np.float32)}, "type of the codes"),
+        ({"bits": np.int64(3)}, "type of the codes"),
+        *[({"bits": np.int64(bits)}, "2 to 8 bits") for bits in (1, 9, 2**32 + 4)],
+        ({"exponent_bits": np.int64(4)}, "8-bit float"),
+        (FLOAT8 | {"exponent_bits": np.int64(3)}, "8-bit float"),
+        (FLOAT8 | {"int8": True}, "float compute"),
+        (FLOAT8 | {"offsets": np.ones((1, 8, 2), np.uint8)}, "integer codes"),
         ({"scales": np.ones((1, 8, 1), np.float32)}, "shape of the scales"),
         ({"scales": ABSENT}, "shape of the scales"),
         ({"scales": np.ones((1, 8, 2), np.int32)}, "scales and offsets must be"),
         ({"offsets": np.ones((1, 7, 2), np.uint8)}, "offsets must have"),
         ({"table": np.ones(15, np.float32)}, "16 values"),
-        *[({"group": np.int64(group)}, "the group") for group in (0, -32, 48, 2**62)],
+        *[({"group": np.int64(group)}, "the group") for group in (0, -32, 8, 48, 2**62)],
         (DOUBLE_QUANTIZED | {"block": np.int64(-1)}, "block size"),
         (DOUBLE_QUANTIZED | {"block": np.int64(0)}, "block scales"),
         (DOUBLE_QUANTIZED | {"block": np.int64(2)}, "block scales"),
@@ -145,10 +161,11 @@ def test_the_handler_takes_any_index_and_bounds(index, bounds, matrices_met):
     np.testing.assert_allclose(y[0], 64 * np.outer(matrices_met, np.ones(8)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("fmt", [reference.FORMATS[i] for i in (0, 3, 7, 9, 10)], ids=str)
+@pytest.mark.parametrize("fmt", reference.FORMATS + INTEGER_FORMATS, ids=str)
+@pytest.mark.sweep
 def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
-    if library.instructions() == "AVX2":
-        pytest.skip("every other test runs them")
+    if library.instructions() != "AVX-512 VNNI":
+        pytest.skip("every other test runs the only kernels that this CPU can")
     monkeypatch.setattr(library, "instructions", lambda: "AVX2")
     q = jq.quantize(normal(1100, 75), fmt)
     w, matrices = reference.decode(q), as_matrices(q, ())
@@ -162,6 +179,13 @@ def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
             assert_close(
                 native_backend.run(Operands(jnp.asarray(operand), matrices), product, CPU), want
             )
+
+
+def test_a_cpu_without_the_instructions_is_refused_and_does_not_fault(request):
+    if not request.config.getoption("--emulate"):
+        pytest.skip("`make test-arm` emulates such a CPU")
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="with 1: this CPU lacks"):
+        call_handler()
 
 
 CALLERS = """

@@ -1,5 +1,6 @@
 """One suite that every back end must pass, against float64 NumPy."""
 
+import dataclasses
 import functools
 
 import jax
@@ -21,7 +22,8 @@ def assert_all_products(x, g, q, kernel):
     matmul = functools.partial(jq.matmul, backend=kernel, preferred_element_type=jnp.float32)
     tolerance = reference.tolerance(kernel, x.dtype)
     assert_close(matmul(x, q), f64(x) @ w, tolerance)
-    assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q))
+    if q.format.element not in reference.FLOAT8:
+        assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q))
     assert_close(matmul(g, q.T), f64(g) @ w.T, tolerance)
 
 
@@ -32,6 +34,65 @@ def test_every_format(fmt, rows, kernel, normal):
     # The depth passes a block of every kernel, and nothing divides anything.
     q = jq.quantize(normal(1100, 75), fmt)
     assert_all_products(normal(rows, 1100), normal(rows, 75), q, kernel)
+
+
+ELEMENTS = [f"int{bits}" for bits in range(2, 9)]
+ELEMENTS += ["nf4", "fp4_e2m1", tuple(range(-63, 64, 8)), "fp8_e4m3", "fp8_e5m2"]
+every_element = pytest.mark.parametrize("element", ELEMENTS, ids=str)
+
+
+@every_element
+@pytest.mark.parametrize("group", [16, 64, "channel"])
+@pytest.mark.sweep
+def test_every_element_on_a_cpu(element, group, backend, normal):
+    # The last chunk has one group of 16, or two. The last panel is whole, or is not.
+    for rows, depth, channels in [(1, 1100, 24), (2, 57, 7), (7, 1100, 27)]:
+        q = jq.quantize(normal(depth, channels), Format(element, group_size=group))
+        assert_all_products(normal(rows, depth), normal(rows, channels), q, backend)
+
+
+@pytest.mark.parametrize("fmt", [f for f in reference.OTHER_FORMATS if f.group_size != 48], ids=str)
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.sweep
+def test_every_way_to_store_scales_on_a_cpu(fmt, rows, backend, normal):
+    q = jq.quantize(normal(600, 43), fmt)
+    assert_all_products(normal(rows, 600), normal(rows, 43), q, backend)
+
+
+@pytest.mark.parametrize("element", ["fp8_e4m3", "fp8_e5m2"])
+def test_every_8_bit_float_keeps_its_value(element, backend):
+    values = np.arange(256, dtype=np.uint8).view(reference.FLOAT8[element]).astype(np.float32)
+    q = jq.quantize(np.ones((1, 256), np.float32), element)
+    codes = q.codes.at[:, 0].set(np.arange(256, dtype=np.uint8))
+    q = dataclasses.replace(q, codes=codes, scales=jnp.ones_like(q.scales))
+    for rows in (1, 4):
+        y = jq.matmul(np.ones((rows, 1), np.float32), q, backend=backend)
+        np.testing.assert_array_equal(y[-1], values)
+
+
+@pytest.mark.parametrize("element", ELEMENTS[:-2], ids=str)
+@pytest.mark.parametrize("group", [16, 256])
+@pytest.mark.sweep
+def test_16_bit_sums_do_not_overflow(element, group, backend):
+    offset = (
+        "int" if str(element).startswith("int") else None
+    )  # So that every level is the top one.
+    q = jq.quantize(np.ones((256, 2), np.float32), Format(element, group_size=group, offset=offset))
+    for x in (np.ones((1, 256), np.float32), -np.ones((4, 256), np.float32)):
+        assert_close(jq.matmul(x, q, compute="int8", backend=backend), reference.int8_product(x, q))
+
+
+@pytest.mark.parametrize("element", ["int3", "int6", "nvfp4", "fp8_e4m3"])
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.sweep
+def test_a_short_last_group_does_not_take_its_neighbours_nan(element, rows, backend, normal):
+    x, w = normal(rows, 40), normal(40, 16)
+    x[1:2, 39], w[0, 3] = np.inf, np.nan
+    q = jq.quantize(w, Format(element, group_size=16, scale_dtype="float32"))
+    spoiled = (np.arange(rows) == 1)[:, None] | (np.arange(16) == 3)
+    for compute in [None] if element in reference.FLOAT8 else [None, "int8"]:
+        y = jq.matmul(x, q, compute=compute, backend=backend)
+        np.testing.assert_array_equal(~np.isfinite(y), spoiled)
 
 
 @pytest.mark.parametrize("seed", range(16))

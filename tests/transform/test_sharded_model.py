@@ -117,7 +117,7 @@ def fsdp_step(rows, fmt, normal):
     return programs.moved_bytes(gradient, adapters, *placed), qparams
 
 
-@pytest.mark.parametrize("fmt", ["nf4", "int3"])  # Only the jnp back end takes int3.
+@pytest.mark.parametrize("fmt", ["nf4", jq.Format("int3", group_size=8)])  # Only jnp takes that.
 def test_fsdp_gathers_the_packed_weights_for_a_large_batch(fmt, normal):
     moved, qparams = fsdp_step(4096, fmt, normal)
     assert moved < 2.1 * sum(leaf.nbytes for leaf in jax.tree.leaves(qparams))

@@ -1,4 +1,4 @@
-"""The optional C++ back end for x86-64 CPUs with AVX2."""
+"""The optional C++ back end for x86-64 CPUs with AVX2, and Arm CPUs with dot products."""
 
 import math
 from collections.abc import Sequence
@@ -11,25 +11,31 @@ from jax import lax
 
 from jaxquant.formats.elements import Element, Table
 from jaxquant.formats.format import element_of, group_length, has_byte_scales
-from jaxquant.formats.qarray import QArray, RotatedQArray
+from jaxquant.formats.packing import CHUNK
+from jaxquant.formats.qarray import QArray, RotatedQArray, groups_fill_chunks, partial_group
 from jaxquant.formats.scales import byte_scale_values
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product
 from jaxquant.kernels.native import library
 from jaxquant.kernels.routing import flat_bounds, flat_index
 from jaxquant.kernels.window import Window
 
-_GEMV_ROWS = 3  # kGemvRows in gemv.h
+_MOST_GEMV_ROWS = 3  # kMostGemvRows in codes.h
 
 
 def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
     if not isinstance(w, QArray):
         return "it takes only quantized weights"
-    return format_refusal(w) or library.load_failure()
+    if not groups_fill_chunks(w) and partial_group(w) != CHUNK // 2:
+        return f"group_size={w.format.group_size} is not {CHUNK // 2} or a multiple of {CHUNK}"
+    return library.load_failure()
 
 
 def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
-    is_gemv = x.shape[-2] <= _GEMV_ROWS and not product.transposed
+    has_several = groups_fill_chunks(q) and (
+        element_of(q.format).bits == 4 or q.format.element == "int8"
+    )
+    is_gemv = x.shape[-2] <= (_MOST_GEMV_ROWS if has_several else 1) and not product.transposed
     return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
 
 
@@ -70,6 +76,8 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         transposed=product.transposed,
         int8=is_int8,
         allow_vnni=library.instructions() != "AVX2",
+        bits=np.int64(element.bits),
+        exponent_bits=np.int64(0 if element.float8 is None else jnp.finfo(element.float8).nexp),
         group=np.int64(group_length(q.format, q.shape[-1])),
         block=np.int64(q.format.double_quant),
         run_length=np.int64(run_length),
@@ -81,7 +89,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
 
 
 def _in_small_integers(element: Element) -> tuple[Table, float]:
-    """The table of int8 compute and its unit. Without VNNI, one within 7 bits is faster."""
+    """The table of int8 compute and its unit. On AVX2, smaller integers are faster."""
     if not element.table:
         return (), 1.0
     factor = math.gcd(*element.int8_table)

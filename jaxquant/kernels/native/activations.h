@@ -6,17 +6,18 @@ namespace jaxquant::JQ_ISA {
 // The inner axis is cut into blocks of this many steps, so that 16 channels of one fit in L1.
 constexpr int64_t kBlockSteps = 256;
 
-// Integer sums become floats once for each span: a run of chunks within one group and one block.
+// Integer sums become floats once for each span: a run of chunks within one group and one block,
+// or half a chunk for groups of 16.
 struct Span {
   float scale;  // Of the activations' group.
   float sum;    // Of the span's activations, as quantized. It multiplies the weights' bias.
 };
 
 // total + (dot * weight scale * activation scale) + (weight bias * activation sum)
-JQ_INLINE __m256 AddSpan(__m256 total, __m256i dot, const float* group, const Span& span) {
-  const __m256 scaled = _mm256_mul_ps(_mm256_cvtepi32_ps(dot), _mm256_set1_ps(span.scale));
-  total = _mm256_fmadd_ps(scaled, _mm256_load_ps(group), total);
-  return _mm256_fmadd_ps(_mm256_set1_ps(span.sum), _mm256_load_ps(group + kLanes), total);
+JQ_INLINE Floats AddSpan(Floats total, Ints dot, const float* group, const Span& span) {
+  const Floats scaled = Mul(ToFloats(dot), Splat(span.scale));
+  total = MulAdd(scaled, Load(group), total);
+  return MulAdd(Splat(span.sum), Load(group + kLanes), total);
 }
 
 // One row of x. That of a convolution is collected in `patch`, which has kLanes floats to spare.
@@ -27,32 +28,52 @@ JQ_INLINE const float* ReadRow(const Problem& p, int64_t row, float* patch) {
   const float* start =
       p.x + row / v.position_count * v.image_size + v.positions[row % v.position_count];
   const int64_t whole = (v.run_length - 1) / kLanes * kLanes;
-  const __m256i rest = _mm256_cmpgt_epi32(_mm256_set1_epi32(v.run_length - whole),
-                                          _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
   float* out = patch;
   for (int64_t j = 0; j < v.run_count; ++j, out += v.run_length) {
     const float* run = start + v.runs[j];
-    for (int64_t i = 0; i < whole; i += kLanes) _mm256_storeu_ps(out + i, _mm256_loadu_ps(run + i));
-    _mm256_storeu_ps(out + whole, _mm256_maskload_ps(run + whole, rest));
+    for (int64_t i = 0; i < whole; i += kLanes) Store(out + i, Load(run + i));
+    Store(out + whole, LoadFirst(run + whole, v.run_length - whole));
   }
   return patch;
 }
 
-template <class Arithmetic>
+// Brings the 32 bytes of a chunk into the order of a layout's quads.
+class ChunkOrder {
+ public:
+  void Set(int place, int position) {
+    const bool is_across = place / 16 != position / 16;
+    index_[is_across][place] = position % 16;
+    index_[!is_across][place] = 128;
+  }
+
+  JQ_INLINE Ints operator()(Ints bytes) const {
+    return Or(LookUpBytes(bytes, LoadInts(index_[0])),
+              LookUpBytes(SwapLanes<4>(bytes), LoadInts(index_[1])));
+  }
+
+ private:
+  uint8_t index_[2][kChunk] = {};
+};
+
+// A chunk has 32 steps of floats, 16 of 16-bit integers, or 8 of bytes.
+template <int ChunkSteps>
 class Activations {
  public:
-  static constexpr int64_t kBlockChunks = kBlockSteps / Arithmetic::kChunkSteps;
+  static constexpr bool kInteger = ChunkSteps < kChunk;
+  static constexpr int64_t kBlockChunks = kBlockSteps / ChunkSteps;
 
   // Holds `rows` rows from `first` on.
-  Activations(const Problem& p, int64_t first, int64_t rows, const Workers& workers)
+  Activations(const Problem& p, const ChunkOrder& order, int64_t first, int64_t rows,
+              const Workers& workers)
       : chunks(CeilDiv(p.inner(), kChunk)),
-        span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks, kBlockChunks)),
-        group_spans(CeilDiv(p.w.group_chunks, span_chunks)),
+        span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks(), kBlockChunks)),
+        group_spans(CeilDiv(p.w.group_chunks(), span_chunks)),
         p_(p),
+        order_(order),
         first_(first),
         rows_(rows),
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
-        spans_(Arithmetic::kInteger ? CeilDiv(chunks, span_chunks) * rows_ : 0) {
+        spans_(kInteger ? (CeilDiv(chunks, span_chunks) * p.w.parts() + 1) * rows_ : 0) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
     ParallelFor(workers, CeilDiv(rows_, task_rows), kBetweenSmallProducts, [&](int64_t task) {
       const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
@@ -74,13 +95,15 @@ class Activations {
   int32_t* Steps(int64_t row, int64_t chunk) const {
     const uint64_t block = uint64_t(chunk) / kBlockChunks, within = uint64_t(chunk) % kBlockChunks;
     const int64_t start = (block * rows_ + row - first_) * kBlockSteps;
-    return steps_.data() + start + within * Arithmetic::kChunkSteps;
+    return steps_.data() + start + within * ChunkSteps;
   }
 
   // Rows follow each other.
   Span* Spans(int64_t row, int64_t span) const {
     return spans_.data() + (span * rows_ + row - first_);
   }
+
+  int64_t span_stride() const { return rows_; }
 
   const int64_t chunks, span_chunks, group_spans;
 
@@ -93,58 +116,93 @@ class Activations {
     float tail[kChunk] = {};
     std::copy(x + whole * kChunk, x + p_.inner(), tail);
     const auto values = [&](int64_t chunk) { return chunk < whole ? x + chunk * kChunk : tail; };
-    if constexpr (Arithmetic::kInteger) {
-      for (int64_t group = 0; group < p_.w.groups; ++group) Quantize(row, group, values);
-    } else {
+    if constexpr (!kInteger) {
       for (int64_t c = 0; c < chunks; ++c) std::memcpy(Steps(row, c), values(c), sizeof(tail));
+    } else if (p_.w.parts() == 2) {
+      for (int64_t c = 0; c < chunks; ++c) QuantizeHalves(row, c, values(c));
+    } else {
+      for (int64_t group = 0; group < p_.w.groups; ++group) Quantize(row, group, values);
     }
   }
 
   template <class F>
   void Quantize(int64_t row, int64_t group, F values) {
-    const int64_t first = group * p_.w.group_chunks;
-    const int64_t end = std::min(chunks, first + p_.w.group_chunks);
-    // Magnitudes are compared as integers, among which NaN and infinity are the largest.
-    __m256i largest = _mm256_setzero_si256();
+    const int64_t first = group * p_.w.group_chunks();
+    const int64_t end = std::min(chunks, first + p_.w.group_chunks());
+    Ints largest = {};
     for (int64_t c = first; c < end; ++c) {
-      Unroll<4>([&](auto i) JQ_LAMBDA {
-        const __m256i bits = _mm256_castps_si256(_mm256_loadu_ps(values(c) + i * kLanes));
-        largest = _mm256_max_epi32(largest, _mm256_and_si256(bits, _mm256_set1_epi32(INT32_MAX)));
-      });
+      Unroll<4>([&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(values(c) + i * kLanes)); });
     }
-    const auto max = [&](__m256i a, __m256i b) JQ_LAMBDA { return _mm256_max_epi32(a, b); };
-    const float magnitude = _mm256_cvtss_f32(_mm256_castsi256_ps(Reduce(largest, max)));
-    const float scale = std::isfinite(magnitude) ? magnitude * (1.0f / 127) : NAN;
-    const __m256 inverse = _mm256_set1_ps(std::isnormal(scale) ? kTieBreak / scale : 0);
+    const float scale = ScaleFor(largest);
+    const Floats inverse = Inverse(scale);
 
-    const auto add = [&](__m256i a, __m256i b) JQ_LAMBDA { return _mm256_add_epi32(a, b); };
     for (int64_t c = first, span = group * group_spans; c < end; ++span) {
-      __m256i sum = _mm256_setzero_si256();
+      Ints sum = {};
       for (const int64_t stop = std::min(end, c + span_chunks); c < stop; ++c) {
-        __m256i codes[4];
+        Ints codes[4];
         Unroll<4>([&](auto i) JQ_LAMBDA {
-          const __m256 x = _mm256_loadu_ps(values(c) + i * kLanes);
-          codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(x, inverse));
-          sum = add(sum, codes[i]);
+          codes[i] = RoundToInts(Mul(Load(values(c) + i * kLanes), inverse));
+          sum = Add(sum, codes[i]);
         });
-        Arithmetic::StoreChunk(codes, Steps(row, c));
+        StoreChunk(codes, Steps(row, c));
       }
-      const int total = _mm_cvtsi128_si32(_mm256_castsi256_si128(Reduce(sum, add)));
-      *Spans(row, span) = {scale, scale * static_cast<float>(total)};
+      *Spans(row, span) = SpanOf(scale, sum);
     }
+  }
+
+  void QuantizeHalves(int64_t row, int64_t chunk, const float* x) {
+    Ints codes[4];
+    Unroll<2>([&](auto half) JQ_LAMBDA {
+      const float* own = x + half * 2 * kLanes;
+      const float scale = ScaleFor(Max(Sizes(own), Sizes(own + kLanes)));
+      codes[2 * half] = RoundToInts(Mul(Load(own), Inverse(scale)));
+      codes[2 * half + 1] = RoundToInts(Mul(Load(own + kLanes), Inverse(scale)));
+      *Spans(row, 2 * chunk + half) = SpanOf(scale, Add(codes[2 * half], codes[2 * half + 1]));
+    });
+    StoreChunk(codes, Steps(row, chunk));
+  }
+
+  // Magnitudes are compared as integers, among which NaN and infinity are the largest.
+  static JQ_INLINE Ints Sizes(const float* x) { return And(AsInts(Load(x)), SplatInt(INT32_MAX)); }
+
+  static JQ_INLINE float ScaleFor(Ints sizes) {
+    const auto max = [&](Ints a, Ints b) JQ_LAMBDA { return Max(a, b); };
+    const float largest = FloatOfBits(Reduce(sizes, max));
+    return std::isfinite(largest) ? largest * (1.0f / 127) : NAN;
+  }
+
+  static JQ_INLINE Floats Inverse(float scale) {
+    return Splat(std::isnormal(scale) ? kTieBreak / scale : 0);
+  }
+
+  static JQ_INLINE Span SpanOf(float scale, Ints sums) {
+    const auto add = [&](Ints a, Ints b) JQ_LAMBDA { return Add(a, b); };
+    return {scale, scale * static_cast<float>(Reduce(sums, add))};
   }
 
   template <class F>
-  static JQ_INLINE __m256i Reduce(__m256i v, F combine) {
-    v = combine(v, _mm256_permute2x128_si256(v, v, 1));
-    v = combine(v, _mm256_shuffle_epi32(v, 0x4e));
-    return combine(v, _mm256_shuffle_epi32(v, 0xb1));
+  static JQ_INLINE int32_t Reduce(Ints v, F combine) {
+    v = combine(v, SwapLanes<4>(v));
+    v = combine(v, SwapLanes<2>(v));
+    return FirstLane(combine(v, SwapLanes<1>(v)));
+  }
+
+  JQ_INLINE void StoreChunk(const Ints (&codes)[4], int32_t* out) const {
+    const Ints bytes = order_(NarrowToBytes(codes));
+#if !JQ_HAS_DOTS
+    if constexpr (ChunkSteps == 16) {
+      StoreInts(out, WidenInt8<0>(bytes));
+      return StoreInts(out + kLanes, WidenInt8<1>(bytes));
+    }
+#endif
+    StoreInts(out, bytes);
   }
 
   const Problem& p_;
+  const ChunkOrder order_;
   const int64_t first_, rows_;
   Scratch<int32_t> steps_;
-  Scratch<Span> spans_;
+  Scratch<Span> spans_;  // With one more for each row, at which a loop may end.
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -1,128 +1,122 @@
 // The ways to multiply. Each takes one "step" at a time: a vector of weights for eight
 // channels, times four bytes of activations broadcast to every lane.
+//
+// `Parts` is the number of groups in a chunk, 1 or 2. Each has its own run of the chunk's steps.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
 
-JQ_INLINE __m256i Broadcast(const int32_t* step) { return _mm256_set1_epi32(*step); }
-
 // Float compute: a step is one weight, already scaled.
 struct FloatArithmetic {
-  using Sum = __m256;
+  using Sum = Floats;
   static constexpr bool kInteger = false;
-  static constexpr bool kNarrowSums = false;
+  static constexpr int kNarrowSteps = 0;
   static constexpr int kChunkSteps = 32;
   static constexpr int kUnrolledSteps = 1;
   static constexpr int kTileRows = 6;
   static constexpr int kLatency = 4;  // Cycles before a sum can take its next step.
 
   template <class Codes>
-  static Scales ScalesFor(const Weights& w, int64_t matrix) {
-    return Scales(w, matrix, Codes::kFloatZero);
+  static Levels LevelsOf() {
+    return {Codes::kFloatZero, 0, Codes::kUnit};
   }
 
   template <class Codes, class F>
   static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
-                                    const float* group, F&& use) {
-    const __m256 scale = _mm256_load_ps(group), bias = _mm256_load_ps(group + kLanes);
-    codes.ForEachFloat(chunk, stride, [&](int k, __m256 levels) JQ_LAMBDA {
-      use(k, _mm256_castps_si256(_mm256_fmadd_ps(levels, scale, bias)));
+                                    const float* groups, F&& use) {
+    Floats scales[Codes::kParts], biases[Codes::kParts];
+    Unroll<Codes::kParts>([&](auto part) JQ_LAMBDA {
+      scales[part] = Load(groups + part * kGroupFloats);
+      biases[part] = Load(groups + part * kGroupFloats + kLanes);
+    });
+    codes.ForEachFloat(chunk, stride, [&](int k, Floats levels) JQ_LAMBDA {
+      const int part = k * Codes::kParts / kChunk;
+      use(k, AsInts(MulAdd(levels, scales[part], biases[part])));
     });
   }
 
-  static JQ_INLINE __m256 Accumulate(__m256 sum, __m256i w, __m256i x) {
-    return _mm256_fmadd_ps(_mm256_castsi256_ps(w), _mm256_castsi256_ps(x), sum);
+  static JQ_INLINE Floats Accumulate(Floats sum, Ints w, Ints x) {
+    return MulAdd(AsFloats(w), AsFloats(x), sum);
   }
 };
 
+// Unless it says otherwise, a step is a quad of unsigned weights.
+template <int Parts>
 struct IntegerArithmetic {
-  using Sum = __m256i;
+  using Sum = Ints;
   static constexpr bool kInteger = true;
-  static constexpr bool kNarrowSums = false;
-
-  template <class Codes>
-  static Scales ScalesFor(const Weights& w, int64_t matrix) {
-    return Scales(w, matrix, Codes::kIntegerZero);
-  }
-};
-
-// A step is a quad of unsigned weights.
-template <class Codes>
-struct QuadArithmetic : IntegerArithmetic {
+  static constexpr int kParts = Parts;
+  static constexpr int kNarrowSteps = 0;  // If not zero, sums are widened after so many steps.
   static constexpr int kChunkSteps = 8;
   static constexpr int kUnrolledSteps = 1;
 
-  template <class F>
+  template <class Codes>
+  static Levels LevelsOf() {
+    return {Codes::kIntegerZero, 0, 1};
+  }
+
+  template <class Codes, class F>
   static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
                                     const float*, F&& use) {
     codes.ForEachQuad(chunk, stride, use);
   }
-
-  // Stores a chunk of quantized activations in the order of the codes' Position.
-  static JQ_INLINE void StoreChunk(const __m256i (&x)[4], int32_t* out) {
-    __m256i bytes;
-    if constexpr (Codes::kChunkBytes == kChunk) {
-      bytes = _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
-      bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    } else {
-      bytes = _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[2]), _mm256_packs_epi32(x[1], x[3]));
-      const __m128i order = _mm_setr_epi8(0, 4, 1, 5, 8, 12, 9, 13, 2, 6, 3, 7, 10, 14, 11, 15);
-      bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
-    }
-    _mm256_store_si256(reinterpret_cast<__m256i*>(out), bytes);
-  }
 };
 
-#if JQ_HAS_VNNI
+#if JQ_HAS_DOTS
 
 // One instruction multiplies and sums a quad in 32 bits, whatever the codes.
-template <class Codes>
-struct Int8Arithmetic : QuadArithmetic<Codes> {
+template <int Parts>
+struct DotArithmetic : IntegerArithmetic<Parts> {
   static constexpr int kTileRows = 6;
   static constexpr int kLatency = 4;
 
-  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    // Given the intrinsic, GCC copies each sum to another register and back.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
+  template <class Codes>
+  static constexpr bool kIsLowered = kDotsAreSigned && Codes::kLargest > 127;
+
+  template <class Codes>
+  static Levels LevelsOf() {
+    return {Codes::kIntegerZero, kIsLowered<Codes> ? 128.0f : 0.0f, 1};
   }
+
+  template <class Codes, class F>
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
+                                    const float*, F&& use) {
+    codes.ForEachQuad(chunk, stride, [&](int quad, Ints levels) JQ_LAMBDA {
+      use(quad, kIsLowered<Codes> ? Xor(levels, SplatByte(128)) : levels);
+    });
+  }
+
+  static JQ_INLINE Ints Accumulate(Ints sum, Ints w, Ints x) { return AddDots(sum, w, x); }
 };
+
+template <class Codes>
+using Int8Arithmetic = DotArithmetic<Codes::kParts>;
 
 #else
 
-// int8 compute on 4-bit integers. Sums stay in 16 bits for one chunk, which is at most
-// 16 * 15 * 127 a lane.
-struct NibbleArithmetic : QuadArithmetic<Int4Codes> {
-  static constexpr bool kNarrowSums = true;
+JQ_INLINE Ints AddNarrowSums(Ints sum, Ints narrow) {
+  return AddWordPairs(sum, narrow, SplatInt(0x00010001));
+}
+
+// For levels of up to seven bits, for which the byte multiply cannot saturate. Its sums stay in 16
+// bits for `Steps` steps.
+template <int Parts, int Steps>
+struct ByteArithmetic : IntegerArithmetic<Parts> {
+  static constexpr int kNarrowSteps = Steps > 1 ? Steps : 0;
   static constexpr int kTileRows = 4;
   static constexpr int kLatency = 1;
 
-  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
-    KeepInRegister(sum);
-    return sum;
+  static JQ_INLINE Ints Accumulate(Ints sum, Ints w, Ints x) {
+    return Steps > 1 ? AddBytePairs(sum, w, x) : Widen(sum, BytePairs(w, x));
   }
 
-  static JQ_INLINE __m256i Widen(__m256i sum) {
-    return _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
-  }
+  static JQ_INLINE Ints Start(Ints w, Ints x) { return BytePairs(w, x); }
+  static JQ_INLINE Ints Widen(Ints sum, Ints narrow) { return AddNarrowSums(sum, narrow); }
 };
 
-// int8 compute on 7-bit values, the widest for which the byte multiply cannot saturate.
-struct NarrowTableArithmetic : QuadArithmetic<NarrowTableCodes> {
-  static constexpr int kTileRows = 4;
-  static constexpr int kLatency = 1;
-
-  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    sum = _mm256_add_epi32(sum, NibbleArithmetic::Widen(_mm256_maddubs_epi16(w, x)));
-    KeepInRegister(sum);
-    return sum;
-  }
-};
-
-// int8 compute on 8-bit values: a step is two weights, widened to 16 bits because the byte
-// multiply would saturate.
-struct WideArithmetic : IntegerArithmetic {
+// For 8-bit levels: a step is two weights, widened to 16 bits.
+template <int Parts>
+struct WideArithmetic : IntegerArithmetic<Parts> {
   static constexpr int kChunkSteps = 16;
   static constexpr int kUnrolledSteps = 8;  // GCC ignores the pragma for this tile.
   static constexpr int kTileRows = 5;
@@ -131,27 +125,20 @@ struct WideArithmetic : IntegerArithmetic {
   template <class Codes, class F>
   static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
                                     const float*, F&& use) {
-    codes.ForEachPair(chunk, stride, use);
-  }
-
-  static JQ_INLINE __m256i Accumulate(__m256i sum, __m256i w, __m256i x) {
-    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(w, x));
-    KeepInRegister(sum);
-    return sum;
-  }
-
-  static JQ_INLINE void StoreChunk(const __m256i (&x)[4], int32_t* out) {
-    Unroll<2>([&](auto half) JQ_LAMBDA {
-      const __m256i words = _mm256_packs_epi32(x[2 * half], x[2 * half + 1]);
-      _mm256_store_si256(reinterpret_cast<__m256i*>(out) + half,
-                         _mm256_permute4x64_epi64(words, 0xd8));
+    codes.ForEachQuad(chunk, stride, [&](int quad, Ints levels) JQ_LAMBDA {
+      use(2 * quad, ShuffleLaneBytes<0, -1, 1, -1>(levels));
+      use(2 * quad + 1, ShuffleLaneBytes<2, -1, 3, -1>(levels));
     });
   }
+
+  static JQ_INLINE Ints Accumulate(Ints sum, Ints w, Ints x) { return AddWordPairs(sum, w, x); }
 };
 
+// A step adds up to 2 * kLargest * 127 to a 16-bit sum, so the steps that fit are 128 / levels.
 template <class Codes>
-using Int8Arithmetic =
-    std::conditional_t<std::is_same_v<Codes, Int4Codes>, NibbleArithmetic, WideArithmetic>;
+using Int8Arithmetic = std::conditional_t<
+    (Codes::kLargest > 127), WideArithmetic<Codes::kParts>,
+    ByteArithmetic<Codes::kParts, std::min(8 / Codes::kParts, 128 / (Codes::kLargest + 1))> >;
 
 #endif
 

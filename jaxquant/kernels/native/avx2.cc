@@ -1,5 +1,9 @@
 // The kernels for any CPU with AVX2.
+#ifdef __x86_64__
+#include <immintrin.h>
 #define JQ_ISA avx2
+#define JQ_VECTORS "x86.h"
 #define JQ_FEATURES "avx2,fma,f16c"
-#define JQ_HAS_VNNI 0
+#define JQ_HAS_DOTS 0
 #include "kernels.h"
+#endif

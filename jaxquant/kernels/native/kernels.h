@@ -1,9 +1,7 @@
-// Chooses a kernel for a problem. avx2.cc and vnni.cc each compile this for their instructions,
-// into the namespace JQ_ISA. Only the code between the pragmas uses those; the standard library is
-// included before them, so that no shared inline function comes to need them.
+// Chooses a kernel for a problem. avx2.cc, vnni.cc and neon.cc each compile this for their
+// instructions, into the namespace JQ_ISA. Only the code between the pragmas uses those; the
+// standard library is included before them, so that no shared inline function comes to need them.
 #pragma once
-
-#include <immintrin.h>
 
 #include <algorithm>
 #include <cmath>
@@ -15,6 +13,8 @@
 
 #include "problem.h"
 
+#define JQ_INLINE inline __attribute__((always_inline))
+#define JQ_LAMBDA __attribute__((always_inline))
 #define JQ_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define JQ_BEGIN(features) \
@@ -28,43 +28,76 @@
 JQ_BEGIN(JQ_FEATURES)
 
 // Each builds on those before it.
+#include JQ_VECTORS
 #include "simd.h"
+#include "float8.h"
 #include "scales.h"
 #include "codes.h"
+#include "integer_codes.h"
+#include "float_codes.h"
 #include "arithmetic.h"
 #include "rotation.h"
 #include "activations.h"
+#include "kernel.h"
 #include "gemv.h"
 #include "strips.h"
+#include "tile.h"
 #include "gemm.h"
+#include "kernel_of.h"
 
 namespace jaxquant::JQ_ISA {
 
-template <class Arithmetic, class Codes, class Strips>
-void Multiply(const Problem& p, const Workers& workers) {
+template <class Strips, int Steps>
+__attribute__((noinline)) void Multiply(const Problem& p, const Kernel<Steps>& kernel,
+                                        const Workers& workers) {
   std::vector<Segment> thin, blocks;
   for (const Segment& segment : p.segments) {
-    if (segment.rows <= kGemvRows && !p.transposed) {
+    if (segment.rows <= kernel.gemv_rows && !p.transposed) {
       thin.push_back(segment);
     } else {
-      AddBlocks<Arithmetic>(segment, blocks);
+      AddBlocks(segment, kernel.tile_rows, blocks);
     }
   }
   if (thin.empty() && p.rows >= kMostRows * kTasksPerWorker * workers.count * 2) {
-    return GemmByBlock<Arithmetic, Strips>(p, blocks, workers);
+    return GemmByBlock<Strips>(p, kernel, blocks, workers);
   }
-  const Activations<Arithmetic> x(p, 0, p.rows, workers);
-  if (!thin.empty()) Gemv<Arithmetic, Codes>(p, thin, x, workers);
-  if (!blocks.empty()) Gemm<Arithmetic, Strips>(p, blocks, x, workers);
+  const Activations<Steps> x(p, kernel.order, 0, p.rows, workers);
+  if (!thin.empty()) Gemv(p, kernel, thin, x, workers);
+  if (!blocks.empty()) Gemm<Strips>(p, kernel, blocks, x, workers);
+}
+
+template <class Arithmetic, class Codes>
+void Run(const Problem& p, const Workers& workers) {
+  const KernelOf<Arithmetic, Codes> kernel(p.w);
+  if constexpr (!Arithmetic::kInteger) {
+    if (p.transposed) return Multiply<DepthStrips>(p, kernel, workers);
+  }
+  Multiply<ChannelStrips<Arithmetic::kChunkSteps>>(p, kernel, workers);
 }
 
 template <class Codes>
-void Run(const Problem& p, const Workers& workers) {
-  using Float = FloatArithmetic;
-  using Int8 = Int8Arithmetic<Codes>;
-  if (p.transposed) return Multiply<Float, Codes, DepthStrips<Codes>>(p, workers);
-  if (p.int8) return Multiply<Int8, Codes, ChannelStrips<Int8, Codes>>(p, workers);
-  Multiply<Float, Codes, ChannelStrips<Float, Codes>>(p, workers);
+void RunInFloats(const Problem& p, const Workers& workers) {
+  if (p.w.parts() == 2) return Run<FloatArithmetic, Halved<Codes>>(p, workers);
+  Run<FloatArithmetic, Codes>(p, workers);
+}
+
+template <class Codes>
+void RunInIntegers(const Problem& p, const Workers& workers) {
+  if (p.w.parts() == 2) return Run<Int8Arithmetic<Halved<Codes>>, Halved<Codes>>(p, workers);
+  Run<Int8Arithmetic<Codes>, Codes>(p, workers);
+}
+
+template <class Codes>
+void RunEitherWay(const Problem& p, const Workers& workers) {
+  p.int8 ? RunInIntegers<Codes>(p, workers) : RunInFloats<Codes>(p, workers);
+}
+
+inline void RunTable(const Problem& p, const Workers& workers) {
+#if !JQ_HAS_DOTS  // Then smaller levels multiply faster.
+  if (p.int8 && TableCodes<16>::Fits(p.w.table)) return RunInIntegers<TableCodes<16>>(p, workers);
+  if (p.int8 && TableCodes<64>::Fits(p.w.table)) return RunInIntegers<TableCodes<64>>(p, workers);
+#endif
+  RunEitherWay<TableCodes<128>>(p, workers);
 }
 
 }  // namespace jaxquant::JQ_ISA
@@ -72,13 +105,23 @@ void Run(const Problem& p, const Workers& workers) {
 JQ_END
 
 void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
-#if !JQ_HAS_VNNI
-  if (p.w.table && p.int8 && !p.transposed && NarrowTableCodes::Fits(p.w.table)) {
-    using Strips = ChannelStrips<NarrowTableArithmetic, NarrowTableCodes>;
-    return Multiply<NarrowTableArithmetic, NarrowTableCodes, Strips>(p, workers);
+  if (p.w.table) return RunTable(p, workers);
+  if (p.w.exponent_bits == 4) return RunInFloats<Float8Codes<4>>(p, workers);
+  if (p.w.exponent_bits == 5) return RunInFloats<Float8Codes<5>>(p, workers);
+  switch (p.w.bits) {
+    case 2:
+      return RunEitherWay<PlaneCodes<2>>(p, workers);
+    case 3:
+      return RunEitherWay<PlaneCodes<3>>(p, workers);
+    case 4:
+      return RunEitherWay<Int4Codes>(p, workers);
+    case 5:
+      return RunEitherWay<PlaneCodes<5>>(p, workers);
+    case 6:
+      return RunEitherWay<PlaneCodes<6>>(p, workers);
+    case 7:
+      return RunEitherWay<PlaneCodes<7>>(p, workers);
+    default:
+      return RunEitherWay<Int8Codes>(p, workers);
   }
-#endif
-  if (p.w.table) return Run<TableCodes>(p, workers);
-  if (p.w.bits == 8) return Run<Int8Codes>(p, workers);
-  Run<Int4Codes>(p, workers);
 }

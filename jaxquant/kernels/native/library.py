@@ -9,7 +9,7 @@ import jax
 TARGET = "jaxquant_matmul"
 
 
-_INSTRUCTIONS = (None, "AVX2", "AVX-512 VNNI")  # `Instructions` in handler.cc
+_INSTRUCTIONS = (None, "AVX2", "AVX-512 VNNI", "NEON")  # As in instructions.h.
 
 
 def load_failure() -> str | None:
@@ -27,13 +27,13 @@ def _load() -> tuple[str | None, str | None]:
     spec = importlib.util.find_spec("jaxquant.kernels.native._kernel")
     if spec is None or spec.origin is None:
         return None, (
-            "it was not built, which takes an x86-64 machine with a C++ compiler when jaxquant is "
-            "installed"
+            "it was not built, which takes an x86-64 or arm64 machine with a C++ compiler when "
+            "jaxquant is installed"
         )
     try:
         library = ctypes.CDLL(spec.origin)
         if not (best := _INSTRUCTIONS[library.JaxquantInstructions()]):
-            return None, "this CPU lacks AVX2, FMA or F16C"
+            return None, "this CPU lacks AVX2, FMA or F16C, or on Arm the dot-product instructions"
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.JaxquantMatmul), "cpu")
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         return None, f"it could not be loaded, so jaxquant needs reinstalling ({error})"

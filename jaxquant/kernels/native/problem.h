@@ -29,13 +29,14 @@ struct Weights {
   int64_t channels;
   int64_t depth;
   int bits;
+  int exponent_bits;             // Of an 8-bit float, and otherwise zero.
   const uint16_t* input_scales;  // bfloat16 [matrices, rotated_depth]; null unless rotated.
   const uint8_t* codes;          // [stack, channels, row_bytes]
   const float* table;            // The 16 values of the codes, or null for integers.
   float unit;  // Multiplies every scale. For int8 compute the table holds integers.
 
-  int64_t groups;        // In one channel.
-  int64_t group_chunks;  // In one full group.
+  int64_t groups;  // In one channel.
+  int64_t group;   // The weights in a full one: 16, whole chunks, or the depth.
   bool per_tensor;
   Values scales;   // [stack, channels, groups], or [stack] if per_tensor. Bytes index `tree`.
   Values offsets;  // As `scales`. Bytes are zero points.
@@ -48,7 +49,10 @@ struct Weights {
   const float* centre;  // [stack]
 
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
-  int64_t row_bytes() const { return chunks() * kChunk * bits / 8; }
+  int64_t group_chunks() const { return CeilDiv(group, kChunk); }
+  int parts() const { return groups > 1 && group < kChunk ? 2 : 1; }  // The groups in a chunk.
+  int64_t chunk_bytes() const { return kChunk * bits / 8; }
+  int64_t row_bytes() const { return chunks() * chunk_bytes(); }
   int64_t rotated_depth() const { return CeilDiv(depth, kRotationBlock) * kRotationBlock; }
   const uint8_t* rows(int64_t matrix) const { return codes + matrix * channels * row_bytes(); }
 };
@@ -91,6 +95,9 @@ struct Problem {
 
 // Each needs the instructions that its .cc file names, and throws std::bad_alloc.
 namespace avx2 {
+void Matmul(const Problem& problem, const Workers& workers);
+}
+namespace neon {
 void Matmul(const Problem& problem, const Workers& workers);
 }
 namespace vnni {

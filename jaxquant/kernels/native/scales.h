@@ -3,19 +3,28 @@
 
 namespace jaxquant::JQ_ISA {
 
+// A panel's scales and biases for one group.
+constexpr int kGroupFloats = 2 * kLanes;
+
+// A level stands for (level - zero) * unit times its scale, unless the format has offsets.
+struct Levels {
+  float zero;
+  float lowered_by;  // Before the arithmetic sees it.
+  float unit;
+};
+
 // The eight values from `index` on, as floats.
-JQ_INLINE __m256 LoadEight(Values v, int64_t index) {
+JQ_INLINE Floats LoadEight(Values v, int64_t index) {
   const auto* halves = static_cast<const uint16_t*>(v.data);
   switch (v.type) {
     case Type::kByte:
-      return _mm256_cvtepi32_ps(LoadBytesAsInts(static_cast<const uint8_t*>(v.data) + index));
+      return ToFloats(LoadUint8(static_cast<const uint8_t*>(v.data) + index));
     case Type::kBFloat16:
-      return _mm256_castsi256_ps(
-          _mm256_slli_epi32(_mm256_cvtepu16_epi32(Load128(halves + index)), 16));
+      return LoadBFloat16(halves + index);
     case Type::kFloat16:
-      return _mm256_cvtph_ps(Load128(halves + index));
+      return LoadFloat16(halves + index);
     default:
-      return _mm256_loadu_ps(static_cast<const float*>(v.data) + index);
+      return Load(static_cast<const float*>(v.data) + index);
   }
 }
 
@@ -25,9 +34,9 @@ JQ_INLINE float LoadOne(Values v, int64_t index) {
     case Type::kByte:
       return static_cast<const uint8_t*>(v.data)[index];
     case Type::kBFloat16:
-      return _mm_cvtss_f32(_mm_castsi128_ps(_mm_cvtsi32_si128(uint32_t{halves[index]} << 16)));
+      return FloatOfBits(uint32_t{halves[index]} << 16);
     case Type::kFloat16:
-      return _cvtsh_ss(halves[index]);
+      return FloatOfBits(FirstLane(AsInts(WidenFloat16<0>(SplatInt(halves[index])))));
     default:
       return static_cast<const float*>(v.data)[index];
   }
@@ -35,20 +44,20 @@ JQ_INLINE float LoadOne(Values v, int64_t index) {
 
 JQ_INLINE void LoadRange(Values v, int64_t first, int64_t count, float* out) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) _mm256_storeu_ps(out + i, LoadEight(v, first + i));
+  for (; i + kLanes <= count; i += kLanes) Store(out + i, LoadEight(v, first + i));
   for (; i < count; ++i) out[i] = LoadOne(v, first + i);
 }
 
 // The scales of one matrix of the stack, addressed by channel * groups + group.
 class Scales {
  public:
-  // A code stands for (level - zero) * w.unit times its scale, unless the format has offsets.
-  Scales(const Weights& w, int64_t matrix, float zero)
+  Scales(const Weights& w, int64_t matrix, Levels levels)
       : w_(w),
         matrix_(matrix),
         count_(w.per_tensor ? 1 : w.channels * w.groups),
-        zero_(zero),
-        unit_(w.unit) {}
+        zero_(levels.zero),
+        lowered_by_(levels.lowered_by),
+        unit_(w.unit * levels.unit) {}
 
   void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
@@ -69,24 +78,27 @@ class Scales {
     const float* offsets =
         has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
     const bool zero_points = w_.offsets.type == Type::kByte;
-    const __m256 unit = _mm256_set1_ps(unit_), zero = _mm256_set1_ps(zero_);
-    for (int64_t g = 0; g < groups; g += 4, out += 8 * kLanes) {
-      __m256i scale_words[4], offset_words[4] = {};
+    const Floats unit = Splat(unit_), zero = Splat(zero_);
+    for (int64_t g = 0; g < groups; g += 4) {
+      Ints scale_words[4], offset_words[4] = {};
       LoadTransposed(scales + g, stride, scale_words);
       if (offsets) LoadTransposed(offsets + g, stride, offset_words);
       Unroll<4>([&](auto i) JQ_LAMBDA {
-        const __m256 scale = _mm256_mul_ps(_mm256_castsi256_ps(scale_words[i]), unit);
-        __m256 bias = offsets ? _mm256_castsi256_ps(offset_words[i]) : zero;
-        if (zero_points || !offsets) bias = _mm256_fnmadd_ps(bias, scale, _mm256_setzero_ps());
-        _mm256_store_ps(out + 2 * i * kLanes, scale);
-        _mm256_store_ps(out + (2 * i + 1) * kLanes, bias);
+        const Floats scale = Mul(AsFloats(scale_words[i]), unit);
+        Floats bias = offsets ? AsFloats(offset_words[i]) : zero;
+        if (zero_points || !offsets) bias = Mul(Sub(Splat(0), bias), scale);
+        if constexpr (kDotsAreSigned) bias = MulAdd(Splat(lowered_by_), scale, bias);
+        Store(out + (g + i) * kGroupFloats, scale);
+        Store(out + (g + i) * kGroupFloats + kLanes, bias);
       });
     }
+    // The last chunk may end in a half that has no group.
+    if (w_.parts() == 2 && groups % 2) std::fill_n(out + groups * kGroupFloats, kGroupFloats, 0.0f);
   }
 
   // The transposition works on four groups at a time, so both buffers have some spare.
   int64_t StagingSize() const { return 2 * (kLanes * w_.groups + 4); }
-  int64_t PanelSize() const { return CeilDiv(w_.groups, 4) * 4 * 2 * kLanes; }
+  int64_t PanelSize() const { return CeilDiv(w_.groups, 4) * 4 * kGroupFloats; }
 
  private:
   bool has_offsets() const { return w_.offsets.type != Type::kAbsent; }
@@ -119,6 +131,28 @@ class Scales {
     return staging;
   }
 
+  // Bytes with no centre are 8-bit floats, which need no lookup: E4M3 if they have a block scale,
+  // and else E8M0. Returns how many it has done.
+  JQ_INLINE int64_t DecodeFloat8(const uint8_t* codes, int64_t count, float unit,
+                                 float* out) const {
+    if (w_.centre) return 0;
+    const int64_t whole = count / 16 * 16;
+    for (int64_t i = 0; i < whole; i += 16) {
+      if (w_.block_scales.data) {
+        Unroll<2>([&](auto half) JQ_LAMBDA {
+          const Floats values = Mul(LoadFloat8<4>(codes + i, half), Splat(kFloat8Unit<4>));
+          Store(out + i + half * kLanes, Mul(values, Splat(unit)));
+        });
+      } else {
+        Unroll<2>([&](auto half) JQ_LAMBDA {
+          const Floats powers = AsFloats(ShiftLeft(LoadUint8(codes + i + half * kLanes), 23));
+          Store(out + i + half * kLanes, MulAdd(powers, Splat(0), powers));  // 255 is NaN.
+        });
+      }
+    }
+    return whole;
+  }
+
   void DecodeBytes(int64_t first, int64_t count, float* __restrict out) const {
     const uint8_t* codes = static_cast<const uint8_t*>(w_.scales.data) + matrix_ * count_ + first;
     const int64_t first_block = matrix_ * CeilDiv(count_, w_.block);
@@ -126,13 +160,14 @@ class Scales {
     for (int64_t i = 0, block = first / w_.block; i < count; ++block) {
       const float unit = w_.block_scales.data ? LoadOne(w_.block_scales, first_block + block) : 1;
       const int64_t end = std::min(count, (block + 1) * w_.block - first);
+      i += DecodeFloat8(codes + i, end - i, unit, out + i);
       for (; i < end; ++i) out[i] = __builtin_fmaf(w_.tree[codes[i]], unit, centre);
     }
   }
 
   const Weights& w_;
   const int64_t matrix_, count_;
-  const float zero_, unit_;
+  const float zero_, lowered_by_, unit_;
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -1,9 +1,5 @@
-// Small AVX2 and memory helpers. This header and those after it in kernels.h are parts of that
-// file.
+// Helpers for vectors and memory, the same for every instruction set.
 #pragma once
-
-#define JQ_INLINE inline __attribute__((always_inline))
-#define JQ_LAMBDA __attribute__((always_inline))
 
 namespace jaxquant::JQ_ISA {
 
@@ -28,9 +24,6 @@ JQ_INLINE void WithConstant(int64_t n, F&& f) {
   f(std::integral_constant<int, Most>());
 }
 
-// Stops the compiler from reordering a chain of sums, which would spill the accumulators.
-JQ_INLINE void KeepInRegister(__m256i& v) { asm("" : "+v"(v)); }
-
 // Takes an offset, since the address may lie past the buffer, where a pointer may not point.
 // A locality of 3 fetches into L1, and 2 into L2.
 template <int Locality = 3>
@@ -39,43 +32,60 @@ JQ_INLINE void Prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
 }
 
-JQ_INLINE __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
-
-JQ_INLINE __m256i LoadBytesAsInts(const void* p) {
-  return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
+template <class T>
+JQ_INLINE T Unaligned(const void* p) {
+  T value;
+  std::memcpy(&value, p, sizeof(value));
+  return value;
 }
 
+JQ_INLINE Ints SplatByte(uint8_t byte) { return SplatInt(byte * 0x01010101u); }
+JQ_INLINE Floats LoadBFloat16(const void* p) { return AsFloats(ShiftLeft(LoadUint16(p), 16)); }
+
+JQ_INLINE float FloatOfBits(uint32_t bits) { return Unaligned<float>(&bits); }
+
 // Reads four 32-bit words from each of eight rows. Lane r of words[j] is word j of row r.
-JQ_INLINE void LoadTransposed(const void* first, int64_t stride, __m256i (&words)[4]) {
+JQ_INLINE void LoadTransposed(const void* first, int64_t stride, Ints (&words)[4]) {
   const auto* p = static_cast<const uint8_t*>(first);
-  __m256i rows[4];
-  Unroll<4>([&](auto r) JQ_LAMBDA {
-    rows[r] = _mm256_set_m128i(Load128(p + (r + 4) * stride), Load128(p + r * stride));
-  });
-  const __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]);
-  const __m256i b = _mm256_unpacklo_epi32(rows[2], rows[3]);
-  const __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]);
-  const __m256i d = _mm256_unpackhi_epi32(rows[2], rows[3]);
-  words[0] = _mm256_unpacklo_epi64(a, b);
-  words[1] = _mm256_unpackhi_epi64(a, b);
-  words[2] = _mm256_unpacklo_epi64(c, d);
-  words[3] = _mm256_unpackhi_epi64(c, d);
+  Ints rows[4];
+  Unroll<4>([&](auto r) JQ_LAMBDA { rows[r] = LoadHalves(p + r * stride, p + (r + 4) * stride); });
+  const Ints a = ZipLow<4>(rows[0], rows[1]), b = ZipLow<4>(rows[2], rows[3]);
+  const Ints c = ZipHigh<4>(rows[0], rows[1]), d = ZipHigh<4>(rows[2], rows[3]);
+  words[0] = ZipLow<8>(a, b);
+  words[1] = ZipHigh<8>(a, b);
+  words[2] = ZipLow<8>(c, d);
+  words[3] = ZipHigh<8>(c, d);
 }
 
 // Rearranges the bytes within each 32-bit lane. An index of -1 gives a zero byte.
 template <int B0, int B1, int B2, int B3>
-JQ_INLINE __m256i ShuffleLaneBytes(__m256i v) {
+JQ_INLINE Ints ShuffleLaneBytes(Ints v) {
   constexpr auto byte = [](int index) { return index < 0 ? 0x80u : unsigned(index); };
-  constexpr unsigned lane = byte(B0) | byte(B1) << 8 | byte(B2) << 16 | byte(B3) << 24;
-  constexpr int a = lane, b = lane + 0x04040404, c = lane + 0x08080808, d = lane + 0x0c0c0c0c;
-  return _mm256_shuffle_epi8(v, _mm256_setr_epi32(a, b, c, d, a, b, c, d));
+  constexpr unsigned a = byte(B0) | byte(B1) << 8 | byte(B2) << 16 | byte(B3) << 24;
+  constexpr unsigned b = a + 0x04040404, c = a + 0x08080808, d = a + 0x0c0c0c0c;
+  static constexpr uint32_t kIndex[] = {a, b, c, d, a, b, c, d};
+  return LookUpBytes(v, LoadInts(kIndex));
+}
+
+// Sees a lane as fields of `Bits` bits. This is the mask of every other field, from the lowest.
+template <int Bits>
+JQ_INLINE Ints LowFields() {
+  return SplatInt(0xffffffffu / ((1u << Bits) + 1));
+}
+
+// Trades the high fields of `a` for the low fields of `b`.
+template <int Bits>
+JQ_INLINE void TradeFields(Ints& a, Ints& b) {
+  const Ints difference = And(Xor(ShiftRight(a, Bits), b), LowFields<Bits>());
+  a = Xor(a, ShiftLeft(difference, Bits));
+  b = Xor(b, difference);
 }
 
 // Writes the first `count` lanes, or all eight if there is room for more.
-JQ_INLINE void StoreUpTo(float* out, __m256 v, int64_t count) {
-  if (count >= kLanes) return _mm256_storeu_ps(out, v);
+JQ_INLINE void StoreUpTo(float* out, Floats v, int64_t count) {
+  if (count >= kLanes) return Store(out, v);
   float lanes[kLanes];
-  _mm256_storeu_ps(lanes, v);
+  Store(lanes, v);
   for (int64_t i = 0; i < count; ++i) out[i] = lanes[i];
 }
 

@@ -24,15 +24,16 @@ struct Lookahead {
 };
 
 // For products that contract the depth, whose columns are channels.
-template <class Arithmetic, class Codes>
+template <int Steps>
 class ChannelStrips {
  public:
-  ChannelStrips(const Weights& w, int64_t matrix, int64_t first, int64_t count)
+  ChannelStrips(const Weights& w, const Kernel<Steps>& kernel, int64_t matrix, int64_t first,
+                int64_t count)
       : w_(w),
-        codes_(w),
+        kernel_(kernel),
         rows_(w.rows(matrix)),
         panels_(w, matrix),
-        scales_(Arithmetic::template ScalesFor<Codes>(w, matrix)),
+        scales_(w, matrix, kernel.levels),
         first_(first),
         strips_(CeilDiv(count, kStripColumns)),
         groups_(2 * strips_ * scales_.PanelSize() + scales_.StagingSize()) {
@@ -47,30 +48,21 @@ class ChannelStrips {
   Lookahead After(int64_t strip, int64_t first_chunk, int64_t end_chunk) const {
     const bool is_last = strip + 1 == strips_;
     const int64_t channel = first_ + (is_last ? 0 : strip + 1) * kStripColumns;
-    const int64_t offset = (is_last ? end_chunk : first_chunk) * Codes::kChunkBytes;
+    const int64_t offset = (is_last ? end_chunk : first_chunk) * w_.chunk_bytes();
     return {rows_, channel * w_.row_bytes() + offset, w_.row_bytes(), kStripColumns,
-            (end_chunk - first_chunk) * Codes::kChunkBytes};
+            (end_chunk - first_chunk) * w_.chunk_bytes()};
   }
 
-  void Decode(int64_t strip, int64_t first_chunk, int64_t end_chunk, __m256i* out) {
-    const int64_t stride = w_.row_bytes();
+  void Decode(int64_t strip, int64_t first_chunk, int64_t end_chunk, Ints* out) {
     for (int half = 0; half < 2; ++half) {
       const uint8_t* panel = panels_.At(first_ + strip * kStripColumns + half * kLanes);
-      const float* group = Groups(2 * strip + half) + first_chunk / w_.group_chunks * 2 * kLanes;
-      int64_t left = w_.group_chunks - first_chunk % w_.group_chunks;
-      __m256i* steps = out + half;
-      for (int64_t c = first_chunk; c < end_chunk; ++c, steps += 2 * Arithmetic::kChunkSteps) {
-        const uint8_t* chunk = panel + c * Codes::kChunkBytes;
-        Arithmetic::ForEachStep(codes_, chunk, stride, group,
-                                [&](int step, __m256i w) JQ_LAMBDA { steps[2 * step] = w; });
-        if (--left == 0) left = w_.group_chunks, group += 2 * kLanes;
-      }
+      kernel_.DecodePanel(panel, Groups(2 * strip + half), first_chunk, end_chunk, out + half);
     }
   }
 
  private:
   const Weights& w_;
-  const Codes codes_;
+  const Kernel<Steps>& kernel_;
   const uint8_t* rows_;
   Panels panels_;
   const Scales scales_;
@@ -79,14 +71,14 @@ class ChannelStrips {
 };
 
 // For transposed products, whose columns run along the depth. Float compute only.
-template <class Codes>
 class DepthStrips {
  public:
-  DepthStrips(const Weights& w, int64_t matrix, int64_t first, int64_t count)
+  DepthStrips(const Weights& w, const Kernel<kChunk>& kernel, int64_t matrix, int64_t first,
+              int64_t count)
       : w_(w),
-        codes_(w),
+        kernel_(kernel),
         rows_(w.rows(matrix)),
-        scales_(FloatArithmetic::ScalesFor<Codes>(w, matrix)),
+        scales_(w, matrix, kernel.levels),
         first_(first),
         strips_(CeilDiv(count, kStripColumns)),
         first_group_(GroupOf(first)),
@@ -95,14 +87,14 @@ class DepthStrips {
 
   // Each strip fetches its share of the next block's rows.
   Lookahead After(int64_t strip, int64_t, int64_t end_chunk) const {
-    const int64_t share = CeilDiv(kBlockSteps, strips_), bytes = Codes::kChunkBytes;
+    const int64_t share = CeilDiv(kBlockSteps, strips_), bytes = w_.chunk_bytes();
     const int64_t offset = (end_chunk * kChunk + strip * share) * w_.row_bytes();
     return {rows_, offset + first_ / kChunk * bytes, w_.row_bytes(), share,
             CeilDiv(strips_, 2) * bytes};
   }
 
   // The strips of a block must be decoded in order, since the first decodes the block's scales.
-  void Decode(int64_t strip, int64_t first_chunk, int64_t end_chunk, __m256i* out) {
+  void Decode(int64_t strip, int64_t first_chunk, int64_t end_chunk, Ints* out) {
     const int64_t first = first_chunk * kChunk, stride = w_.row_bytes();
     const int64_t steps = (end_chunk - first_chunk) * kChunk;
     const int64_t channels = std::min(steps, w_.channels - first);
@@ -112,25 +104,16 @@ class DepthStrips {
       scales_.Decode((first + i) * w_.groups + first_group_, groups_, scale, scale + groups_);
     }
     const int64_t column = first_ + strip * kStripColumns;
-    const uint8_t* chunk = rows_ + first * stride + column / kChunk * Codes::kChunkBytes;
-    const int part = column % kChunk / kLanes;
     affine += GroupOf(column) - first_group_;
-    for (int64_t i = 0; i < channels; ++i) {
-      const __m256 scale = _mm256_set1_ps(affine[i * 2 * groups_]);
-      const __m256 bias = _mm256_set1_ps(affine[(i * 2 + 1) * groups_]);
-      Unroll<2>([&](auto half) JQ_LAMBDA {
-        const __m256 levels = codes_.AlongDepth(chunk + i * stride, part + half);
-        out[2 * i + half] = _mm256_castps_si256(_mm256_fmadd_ps(levels, scale, bias));
-      });
-    }
-    std::memset(out + 2 * channels, 0, 2 * (steps - channels) * sizeof(*out));
+    kernel_.DecodeAlongDepth(rows_ + first * stride, channels, column, affine, groups_, out);
+    std::fill(out + 2 * channels, out + 2 * steps, Ints{});
   }
 
  private:
-  int64_t GroupOf(int64_t column) const { return column / kChunk / w_.group_chunks; }
+  int64_t GroupOf(int64_t column) const { return column / w_.group; }
 
   const Weights& w_;
-  const Codes codes_;
+  const Kernel<kChunk>& kernel_;
   const uint8_t* rows_;
   const Scales scales_;
   const int64_t first_, strips_, first_group_, groups_;

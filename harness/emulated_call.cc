@@ -1,0 +1,101 @@
+// Runs one call of the native kernel, from standard input to standard output, so that an emulator
+// needs no JAX. emulation.py writes the input.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <stdexcept>
+#include <thread>
+#include <vector>
+
+#include "call.h"
+
+namespace {
+
+using namespace jaxquant;
+
+void Read(void* out, size_t bytes) {
+  if (std::fread(out, 1, bytes, stdin) != bytes) throw std::runtime_error("the input is cut short");
+}
+
+int64_t ReadInteger() {
+  int64_t value;
+  Read(&value, sizeof(value));
+  return value;
+}
+
+// The memory ends at a page that may not be touched, so a kernel that goes past it is stopped.
+void* GuardedMemory(size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE), size = (bytes + page - 1) / page * page;
+  void* start =
+      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  char* end = static_cast<char*>(start) + size;
+  if (start == MAP_FAILED || mprotect(end, page, PROT_NONE)) throw std::bad_alloc();
+  return end - bytes;
+}
+
+class Buffers {
+ public:
+  const XLA_FFI_Buffer* Next() {
+    const auto type = static_cast<XLA_FFI_DataType>(ReadInteger());
+    std::vector<int64_t>& shape = shapes_.emplace_back(ReadInteger());
+    for (int64_t& length : shape) length = ReadInteger();
+    const int64_t bytes = ReadInteger(), rank = shape.size();
+    void* data = GuardedMemory(bytes);
+    Read(data, bytes);
+    buffers_.push_back({XLA_FFI_Buffer_STRUCT_SIZE, nullptr, type, data, rank, shape.data()});
+    return &buffers_.back();
+  }
+
+  ffi::Span<const float> NextFloats() {
+    const ffi::BufferR1<ffi::F32> buffer(Next());
+    return {buffer.typed_data(), buffer.element_count()};
+  }
+
+ private:
+  std::deque<std::vector<int64_t>> shapes_;
+  std::deque<XLA_FFI_Buffer> buffers_;
+};
+
+}  // namespace
+
+int main() try {
+  Buffers buffers;
+  const auto floats = [&] { return ffi::BufferR3<ffi::F32>(buffers.Next()); };
+  const auto leaf = [&] { return ffi::AnyBuffer(buffers.Next()); };
+  const auto integers = [&] { return Integers(buffers.Next()); };
+  const auto flag = [] { return ReadInteger() != 0; };
+  // Braces evaluate their items in order.
+  const Call call{floats(),
+                  leaf(),
+                  leaf(),
+                  leaf(),
+                  leaf(),
+                  leaf(),
+                  leaf(),
+                  integers(),
+                  integers(),
+                  integers(),
+                  integers(),
+                  floats(),
+                  buffers.NextFloats(),
+                  buffers.NextFloats(),
+                  buffers.NextFloats()[0],
+                  ReadInteger(),
+                  ReadInteger(),
+                  ReadInteger(),
+                  ReadInteger(),
+                  ReadInteger(),
+                  flag(),
+                  flag(),
+                  flag()};
+  Run(call, {3, [](std::function<void()> work) { std::thread(work).detach(); }});
+  std::fwrite(call.y.typed_data(), 1, call.y.size_bytes(), stdout);
+  std::fflush(stdout);
+  std::_Exit(0);  // Helpers may still be waiting for work.
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
+}

@@ -1,0 +1,189 @@
+// Checks a call and runs it. It trusts nothing: every buffer is checked before a kernel reads it.
+// This file needs no optional instructions, so it loads on a CPU that cannot run the kernels.
+#include "call.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+
+#include "instructions.h"
+#include "problem.h"
+#include "routing.h"
+
+namespace jaxquant {
+namespace {
+
+void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto dims = buffer.dimensions();
+  return std::equal(dims.begin(), dims.end(), shape.begin(), shape.end());
+}
+
+Values AsValues(const ffi::AnyBuffer& buffer) {
+  if (buffer.element_count() == 0) return {nullptr, Type::kAbsent};
+  switch (buffer.element_type()) {
+    case ffi::U8:
+      return {buffer.untyped_data(), Type::kByte};
+    case ffi::F32:
+      return {buffer.untyped_data(), Type::kFloat32};
+    case ffi::BF16:
+      return {buffer.untyped_data(), Type::kBFloat16};
+    case ffi::F16:
+      return {buffer.untyped_data(), Type::kFloat16};
+    default:
+      throw std::invalid_argument("scales and offsets must be uint8, float32, bfloat16 or float16");
+  }
+}
+
+void ReadCodes(const Call& call, Problem& p) {
+  Weights& w = p.w;
+  Require(call.bits >= 2 && call.bits <= 8, "codes must have from 2 to 8 bits");
+  const bool is_float8 = call.bits == 8 && (call.exponent_bits == 4 || call.exponent_bits == 5);
+  Require(!call.exponent_bits || (is_float8 && !p.int8),
+          "an 8-bit float must have 4 or 5 exponent bits, and float compute");
+  w.bits = call.bits;
+  w.exponent_bits = call.exponent_bits;
+  const auto word = w.bits == 8   ? (is_float8 ? ffi::U8 : ffi::S8)
+                    : w.bits == 4 ? ffi::U16
+                                  : ffi::U32;
+  Require(call.codes.element_type() == word, "the type of the codes does not match their bits");
+  const int64_t words = w.row_bytes() / ffi::ByteWidth(word);
+  Require(HasShape(call.codes, {w.matrices, w.channels, words}),
+          "the shape of the codes does not match x and the result");
+  Require(call.table.size() == 0 || (w.bits == 4 && call.table.size() == 16),
+          "a table must have 16 values, and 4-bit codes");
+  w.codes = static_cast<const uint8_t*>(call.codes.untyped_data());
+  w.table = call.table.size() ? call.table.begin() : nullptr;
+}
+
+void ReadScales(const ffi::AnyBuffer& scales, const ffi::AnyBuffer& offsets, int64_t group,
+                Problem& p) {
+  Weights& w = p.w;
+  const bool fits_chunks = group == kChunk / 2 || (group > 0 && group % kChunk == 0);
+  Require(group == w.depth || (fits_chunks && group < w.depth),
+          "the group must be the whole depth, or 16 or a multiple of 32 below it");
+  w.groups = CeilDiv(w.depth, group);
+  w.group = group;
+  w.per_tensor = w.groups == 1 && HasShape(scales, {w.matrices, 1, 1});
+  const int64_t channels = w.per_tensor ? 1 : w.channels;
+  Require(HasShape(scales, {w.matrices, channels, w.groups}),
+          "the shape of the scales does not match the codes and the group size");
+  w.scales = AsValues(scales);
+  w.offsets = AsValues(offsets);
+  Require(w.offsets.type == Type::kAbsent ||
+              (!w.table && !w.exponent_bits && HasShape(offsets, {w.matrices, channels, w.groups})),
+          "offsets must have the shape of the scales, and integer codes");
+}
+
+void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre, int64_t block,
+                ffi::Span<const float> tree, Problem& p) {
+  Weights& w = p.w;
+  if (w.scales.type != Type::kByte) return;
+  Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
+  const int64_t count = w.per_tensor ? 1 : w.channels * w.groups;
+  w.block = block ? std::min(block, count) : count;
+  w.tree = tree.begin();
+  w.block_scales = AsValues(block_scales);
+  Require((!block && w.block_scales.type == Type::kAbsent) ||
+              (w.block_scales.type != Type::kByte &&
+               HasShape(block_scales, {w.matrices, CeilDiv(count, w.block)})),
+          "block scales must be floats, one for each block of scales");
+  if (!block) return;
+  Require(centre.element_type() == ffi::F32 && HasShape(centre, {w.matrices, 1}),
+          "the centre must be one float32 for each matrix");
+  w.centre = static_cast<const float*>(centre.untyped_data());
+}
+
+void ReadRotation(const ffi::AnyBuffer& input_scales, Problem& p) {
+  if (input_scales.element_count() == 0) return;
+  Require(!p.transposed, "a rotated product must contract the depth");
+  Require(input_scales.element_type() == ffi::BF16 &&
+              HasShape(input_scales, {p.w.matrices, 1, p.w.rotated_depth()}),
+          "the input scales must be bfloat16, and fill whole blocks for each matrix");
+  p.w.input_scales = static_cast<const uint16_t*>(input_scales.untyped_data());
+}
+
+// Returns the largest of some offsets.
+int64_t CheckedOffsets(const Integers& offsets) {
+  Require(offsets.element_count() > 0, "a convolution needs both positions and runs");
+  const int32_t* first = offsets.typed_data();
+  const auto [least, most] = std::minmax_element(first, first + offsets.element_count());
+  Require(*least >= 0, "every patch must lie inside its image");
+  return *most;
+}
+
+Patches ReadPatches(const Integers& positions, const Integers& runs, int64_t run_length,
+                    int64_t image_size) {
+  const int64_t last_run = CheckedOffsets(positions) + CheckedOffsets(runs);
+  Require(run_length > 0 && run_length <= image_size - last_run,
+          "every patch must lie inside its image");
+  return {positions.typed_data(),        runs.typed_data(), int64_t(positions.element_count()),
+          int64_t(runs.element_count()), run_length,        image_size};
+}
+
+// x has `parts` parts. With no index, they meet the matrices in order.
+void ReadRouting(const Integers& index, const Integers& bounds, int64_t parts, Problem& p) {
+  const int64_t count = index.element_count(), rows = p.rows / parts;
+  if (bounds.element_count()) {
+    Require(parts == 1 && int64_t(bounds.element_count()) == 2 * count,
+            "a ragged product needs one part of x, and two bounds for each index");
+    RouteByBounds(index.typed_data(), bounds.typed_data(), count, p);
+  } else if (count) {
+    Require(count == parts, "there must be one index for each part of x");
+    RouteByIndex(index.typed_data(), count, rows, p);
+  } else {
+    Require(parts == p.w.matrices, "with no index, there must be one matrix for each part of x");
+    for (int64_t i = 0; i < parts; ++i) p.segments.push_back({i, i * rows, rows});
+  }
+}
+
+Problem ReadProblem(const Call& call) {
+  const auto in = call.x.dimensions(), out = call.y.dimensions();
+  Require(call.x.element_count() > 0 && call.y.element_count() > 0,
+          "x and the result must not be empty");
+  Require(!(call.int8 && call.transposed), "int8 compute must contract the depth");
+  Require(call.codes.dimensions().size() == 3, "the codes must have three axes");
+
+  Problem p{};
+  int64_t rows = in[1], inner = in[2];
+  if (call.positions.element_count()) {
+    p.patches = ReadPatches(call.positions, call.runs, call.run_length, in[2]);
+    rows *= p.patches.position_count;
+    inner = p.patches.run_count * call.run_length;
+  }
+  Require(in[0] == out[0] && rows == out[1], "x and the result must have the same leading axes");
+  p.rows = in[0] * rows;
+  p.transposed = call.transposed;
+  p.int8 = call.int8;
+  p.x = call.x.typed_data();
+  p.y = call.y.typed_data();
+  p.w.matrices = call.codes.dimensions()[0];
+  p.w.depth = call.transposed ? out[2] : inner;
+  p.w.channels = call.transposed ? inner : out[2];
+  p.w.unit = call.unit;
+  ReadCodes(call, p);
+  ReadScales(call.scales, call.offsets, call.group, p);
+  ReadBlocks(call.block_scales, call.centre, call.block, call.tree, p);
+  ReadRotation(call.input_scales, p);
+  ReadRouting(call.index, call.bounds, in[0], p);
+  return p;
+}
+
+}  // namespace
+
+void Run(const Call& call, const Workers& workers) {
+  static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
+  Require(best != kTooOld, "this CPU lacks the instructions that it needs");
+#ifdef __x86_64__
+  const auto matmul = call.allow_vnni && best == kVnni ? vnni::Matmul : avx2::Matmul;
+#else
+  const auto matmul = neon::Matmul;
+#endif
+  Problem p = ReadProblem(call);
+  SumSegments(p, [&](const Problem& part) { matmul(part, workers); });
+}
+
+}  // namespace jaxquant

@@ -1,0 +1,49 @@
+// Asks which instructions the CPU has. Not every compiler's runtime can say.
+#pragma once
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#else
+#include <sys/auxv.h>
+#endif
+
+namespace jaxquant {
+
+enum Instructions { kTooOld, kAvx2, kVnni, kNeon };
+
+#if defined(__x86_64__)
+
+inline Instructions BestInstructions() {
+  constexpr unsigned kFeatures = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
+  constexpr unsigned kAvx512 = bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ;
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kFeatures) != kFeatures) return kTooOld;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // Which registers the system saves.
+  if ((saved & kYmmState) != kYmmState) return kTooOld;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return kTooOld;
+  const bool has_avx512 = (saved & kZmmState) == kZmmState && (b & kAvx512) == kAvx512;
+  return has_avx512 && (c & bit_AVX512VNNI) ? kVnni : kAvx2;
+}
+
+#elif defined(__APPLE__)
+
+inline Instructions BestInstructions() {
+  int has_dots = 0;
+  size_t size = sizeof(has_dots);
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dots, &size, nullptr, 0);
+  return has_dots ? kNeon : kTooOld;
+}
+
+#else
+
+inline Instructions BestInstructions() {
+  constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP, which older headers lack.
+  return getauxval(AT_HWCAP) & kDotProduct ? kNeon : kTooOld;
+}
+
+#endif
+
+}  // namespace jaxquant

@@ -1,0 +1,125 @@
+// Reads the codes of integer elements. jaxquant/formats/packing.py describes the layouts.
+#pragma once
+
+namespace jaxquant::JQ_ISA {
+
+template <class Codes, int Bits>
+struct IntegerCodes : CodesDefaults {
+  static constexpr int kChunkBytes = kChunk * Bits / 8;
+  static constexpr int kLargest = (1 << Bits) - 1;
+  static constexpr float kFloatZero = 1 << (Bits - 1);
+  static constexpr float kIntegerZero = kFloatZero;
+  static constexpr bool kHasBias = true;
+
+  template <class F>
+  JQ_INLINE void ForEachFloat(const uint8_t* chunk, int64_t stride, F&& use) const {
+    Codes::ForEachQuad(chunk, stride, [&](auto quad, Ints levels) JQ_LAMBDA {
+      Unroll<4>([&](auto byte) JQ_LAMBDA {
+        use(Codes::Position(quad, byte),
+            ToFloats(ShuffleLaneBytes<decltype(byte)::value, -1, -1, -1>(levels)));
+      });
+    });
+  }
+};
+
+struct Int4Codes : IntegerCodes<Int4Codes, 4> {
+  static constexpr int kGemvRows = kMostGemvRows;
+  static constexpr int kSecondHalfByte = 1;
+
+  explicit Int4Codes(const Weights&) {}
+
+  static constexpr int Position(int quad, int byte) {
+    return quad / 2 * 2 + quad % 2 * 8 + byte % 2 * 16 + byte / 2;
+  }
+
+  template <class F>
+  static JQ_INLINE void SplitNibbles(const Ints (&words)[4], F&& use) {
+    Unroll<8>([&](auto quad) JQ_LAMBDA {
+      const Ints word = words[quad / 2];
+      use(quad, And(quad % 2 ? ShiftRight(word, 4) : word, SplatByte(15)));
+    });
+  }
+
+  template <class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+    Ints words[4];
+    LoadTransposed(chunk, stride, words);
+    SplitNibbles(words, use);
+  }
+
+  static JQ_INLINE Ints Levels(const uint8_t* chunk, int part) {
+    return And(ShiftRight(LoadUint16(chunk), SplatInt(4 * part)), SplatInt(15));
+  }
+
+  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
+    return ToFloats(Levels(chunk, part));
+  }
+};
+
+struct Int8Codes : IntegerCodes<Int8Codes, 8> {
+  static constexpr int kGemvRows = kMostGemvRows;
+  static constexpr int kSecondHalfByte = 0;
+
+  explicit Int8Codes(const Weights&) {}
+
+  static constexpr int Position(int quad, int byte) { return 4 * quad + byte; }
+
+  template <class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+    ForEachWord(chunk, stride,
+                [&](auto quad, Ints word) JQ_LAMBDA { use(quad, Xor(word, SplatByte(128))); });
+  }
+
+  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
+    return ToFloats(Xor(LoadUint8(chunk + kLanes * part), SplatInt(128)));
+  }
+};
+
+// The other widths, which have one word for each bit of the levels.
+template <int Bits>
+struct PlaneCodes : IntegerCodes<PlaneCodes<Bits>, Bits> {
+  static constexpr int kSecondHalfByte = 2;
+
+  explicit PlaneCodes(const Weights&) {}
+
+  static constexpr int Position(int quad, int byte) { return 8 * byte + quad; }
+
+  // Byte i of the planes is a matrix of 8 x 8 bits, whose transpose holds eight levels.
+  template <class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+    Ints rows[8] = {}, words[4];
+    LoadTransposed(chunk, stride, words);
+    Unroll<std::min(4, Bits)>([&](auto i) JQ_LAMBDA { rows[i] = words[i]; });
+    if constexpr (Bits > 4) {  // These are the chunk's last four words.
+      LoadTransposed(chunk + 4 * (Bits - 4), stride, words);
+      Unroll<Bits - 4>([&](auto i) JQ_LAMBDA { rows[4 + i] = words[8 - Bits + i]; });
+    }
+    Unroll<3>([&](auto stage) JQ_LAMBDA {
+      constexpr int kApart = 1 << decltype(stage)::value;
+      constexpr int kFilled = CeilDiv(Bits, kApart) * kApart;  // The later rows are still zero.
+      Unroll<kFilled>([&](auto i) JQ_LAMBDA {
+        constexpr int kRow = decltype(i)::value;
+        if constexpr (kRow & kApart) {
+          TradeFields<kApart>(rows[kRow - kApart], rows[kRow]);
+        } else if constexpr (kRow + kApart >= kFilled) {
+          rows[kRow + kApart] = And(ShiftRight(rows[kRow], kApart), LowFields<kApart>());
+          rows[kRow] = And(rows[kRow], LowFields<kApart>());
+        }
+      });
+    });
+    Unroll<8>([&](auto quad) JQ_LAMBDA { use(quad, rows[quad]); });
+  }
+
+  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
+    static constexpr int32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    const Ints places = Add(LoadInts(kLaneNumbers), SplatInt(kLanes * part));
+    Ints levels = {};
+    Unroll<Bits>([&](auto i) JQ_LAMBDA {
+      const Ints plane = SplatInt(Unaligned<int32_t>(chunk + 4 * (Bits - 1 - i)));
+      levels = Or(Add(levels, levels), And(ShiftRight(plane, places), SplatInt(1)));
+    });
+    return ToFloats(levels);
+  }
+};
+
+}  // namespace jaxquant::JQ_ISA

@@ -1,0 +1,36 @@
+// What the shared loops of gemv.h, strips.h and gemm.h need from one layout and one arithmetic.
+// Each call does a panel's or a strip's work, so the loops are compiled once and not for each pair.
+#pragma once
+
+namespace jaxquant::JQ_ISA {
+
+struct Strip;
+
+template <int ChunkSteps>
+class alignas(kCacheLine) Kernel {
+ public:
+  using Rows = Activations<ChunkSteps>;
+
+  // Writes total[rows] for eight channels. `groups` is as Scales::DecodePanel writes it.
+  virtual void MultiplyPanel(const uint8_t* panel, const float* groups, const Rows& x, int64_t row,
+                             int64_t rows, Floats* total) const = 0;
+
+  // Writes the steps of some chunks of eight channels, to every other place of `out`.
+  virtual void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
+                           int64_t end_chunk, Ints* out) const = 0;
+
+  // Writes out[channels][2], for 16 weights of each channel from `column` on. `affine` is as
+  // DepthStrips has it.
+  virtual void DecodeAlongDepth(const uint8_t* first_row, int64_t channels, int64_t column,
+                                const float* affine, int64_t groups, Ints* out) const = 0;
+
+  // Adds a strip's products to sums[rows][16].
+  virtual void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,
+                        float* sums) const = 0;
+
+  Levels levels;
+  ChunkOrder order;
+  int64_t gemv_rows, tile_rows;
+};
+
+}  // namespace jaxquant::JQ_ISA

@@ -1,0 +1,70 @@
+// The Kernel for one arithmetic and one layout.
+#pragma once
+
+namespace jaxquant::JQ_ISA {
+
+template <class Arithmetic, class Codes>
+class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
+ public:
+  using Rows = Activations<Arithmetic::kChunkSteps>;
+
+  explicit KernelOf(const Weights& w)
+      : codes_(w), stride_(w.row_bytes()), group_chunks_(w.group_chunks()) {
+    this->levels = Arithmetic::template LevelsOf<Codes>();
+    this->gemv_rows = Codes::kGemvRows;
+    this->tile_rows = Arithmetic::kTileRows;
+    if constexpr (Arithmetic::kInteger) {
+      for (int i = 0; i < kChunk; ++i) this->order.Set(i, Codes::Position(i / 4, i % 4));
+    }
+  }
+
+  void MultiplyPanel(const uint8_t* panel, const float* groups, const Rows& x, int64_t row,
+                     int64_t rows, Floats* total) const override {
+    WithConstant<Codes::kGemvRows>(rows, [&](auto count) JQ_LAMBDA {
+      GemvPanel<Arithmetic, decltype(count)::value>(codes_, panel, stride_, groups, x, row, total);
+    });
+  }
+
+  void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
+                   int64_t end_chunk, Ints* out) const override {
+    constexpr int kAdvance = Codes::kParts * kGroupFloats;
+    const Codes codes = codes_;  // Copies, which the stores below cannot change.
+    const int64_t stride = stride_;
+    groups += first_chunk / group_chunks_ * kAdvance;
+    int64_t left = group_chunks_ - first_chunk % group_chunks_;
+    for (int64_t c = first_chunk; c < end_chunk; ++c) {
+      Ints* steps = out + (c - first_chunk) * 2 * Arithmetic::kChunkSteps;
+      Arithmetic::ForEachStep(codes, panel + c * Codes::kChunkBytes, stride, groups,
+                              [&](int step, Ints w) JQ_LAMBDA { steps[2 * step] = w; });
+      if (--left == 0) left = group_chunks_, groups += kAdvance;
+    }
+  }
+
+  void DecodeAlongDepth(const uint8_t* first_row, int64_t channels, int64_t column,
+                        const float* affine, int64_t groups, Ints* out) const override {
+    if constexpr (!Arithmetic::kInteger) {
+      const Codes codes = codes_;
+      const uint8_t* chunk = first_row + column / kChunk * Codes::kChunkBytes;
+      const int64_t stride = stride_, part = column % kChunk / kLanes;
+      for (int64_t i = 0; i < channels; ++i) {
+        const Floats scale = Splat(affine[2 * i * groups]),
+                     bias = Splat(affine[(2 * i + 1) * groups]);
+        Unroll<2>([&](auto half) JQ_LAMBDA {
+          const Floats values = codes.AlongDepth(chunk + i * stride, part + half);
+          out[2 * i + half] = AsInts(MulAdd(values, scale, bias));
+        });
+      }
+    }
+  }
+
+  void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,
+                float* sums) const override {
+    AddTiles<Arithmetic>(strip, x, row, rows, sums);
+  }
+
+ private:
+  const Codes codes_;
+  const int64_t stride_, group_chunks_;
+};
+
+}  // namespace jaxquant::JQ_ISA

@@ -1,0 +1,118 @@
+// The GEMM's inner loops, which multiply a decoded strip by rows whose sums stay in registers.
+#pragma once
+
+namespace jaxquant::JQ_ISA {
+
+// Adds the products of `Steps` steps to a tile of Rows x 16.
+template <class Arithmetic, int Steps, int Rows, class Sum>
+JQ_INLINE void Accumulate(const Ints* w, const int32_t* x, Sum (&sums)[Rows][2]) {
+  constexpr int kUnrolled = Arithmetic::kUnrolledSteps;
+#pragma GCC unroll 8
+  for (int64_t first = 0; first < Steps; first += kUnrolled) {
+    Unroll<kUnrolled>([&](auto i) JQ_LAMBDA {
+      const int64_t step = first + i;
+      const Ints left = w[2 * step], right = w[2 * step + 1];
+      Unroll<Rows>([&](auto r) JQ_LAMBDA {
+        const Ints value = SplatInt(x[r * kBlockSteps + step]);
+        sums[r][0] = Arithmetic::Accumulate(sums[r][0], left, value);
+        sums[r][1] = Arithmetic::Accumulate(sums[r][1], right, value);
+      });
+    });
+  }
+}
+
+// The same for an arithmetic with narrow sums.
+template <class Arithmetic, int Steps, int Rows>
+JQ_INLINE void AccumulateNarrow(const Ints* w, const int32_t* x, Ints (&sums)[Rows][2]) {
+  constexpr int kRun = Arithmetic::kNarrowSteps;
+  // A short run's weights fit in registers. For a long one, it is the narrow sums of all rows.
+  constexpr int kTogether = kRun > 2 ? Rows : 1;
+  Unroll<Steps / kRun * Rows / kTogether>([&](auto i) JQ_LAMBDA {
+    const int first = i * kTogether / Rows * kRun, row = i * kTogether % Rows;
+    Ints narrow[kTogether][2];
+    Unroll<kRun * kTogether>([&](auto j) JQ_LAMBDA {
+      const int step = first + j / kTogether, r = j % kTogether;
+      const Ints value = SplatInt(x[(row + r) * kBlockSteps + step]);
+      Unroll<2>([&](auto side) JQ_LAMBDA {
+        Ints& sum = narrow[r][side];
+        sum = j < kTogether ? Arithmetic::Start(w[2 * step + side], value)
+                            : Arithmetic::Accumulate(sum, w[2 * step + side], value);
+      });
+    });
+    Unroll<2 * kTogether>([&](auto j) JQ_LAMBDA {
+      Ints& sum = sums[row + j / 2][j % 2];
+      sum = Arithmetic::Widen(sum, narrow[j / 2][j % 2]);
+    });
+  });
+}
+
+// One decoded strip: chunks [first_chunk, end_chunk) of 16 columns.
+struct Strip {
+  const Ints* steps;
+  int64_t first_chunk, end_chunk;
+  // For int8 compute: the first span, how many more its group has, and each half's first group.
+  int64_t span, spans_left;
+  const float* groups[2];
+  Lookahead next;
+};
+
+// Adds one strip's products to tile[Rows][16].
+template <int Rows>
+void AddFloatTile(Strip& strip, const Activations<kChunk>& x, int64_t row, float* tile) {
+  Floats sums[Rows][2];
+  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { sums[i / 2][i % 2] = Load(tile + i * kLanes); });
+  const Ints* w = strip.steps;
+  const int32_t* steps = x.Steps(row, strip.first_chunk);
+  for (int64_t c = strip.first_chunk; c < strip.end_chunk; ++c, w += 2 * kChunk, steps += kChunk) {
+    strip.next.Step();
+    Accumulate<FloatArithmetic, kChunk>(w, steps, sums);
+  }
+  Unroll<2 * Rows>([&](auto i) JQ_LAMBDA { Store(tile + i * kLanes, sums[i / 2][i % 2]); });
+}
+
+// It counts in parts of chunks.
+template <class Arithmetic, int Rows>
+void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x, int64_t row,
+                    float* tile) {
+  constexpr int kParts = Arithmetic::kParts, kSteps = Arithmetic::kChunkSteps / kParts;
+  const Ints* w = strip.steps;
+  const int32_t* steps = x.Steps(row, strip.first_chunk);
+  const int64_t parts = (strip.end_chunk - strip.first_chunk) * kParts;
+  const int64_t span_parts = kParts == 1 ? x.span_chunks : 1;
+  int64_t group = 0, left = strip.spans_left;
+  for (int64_t part = 0, span = strip.span * kParts; part < parts; ++span) {
+    Ints dots[Rows][2] = {};
+    for (const int64_t end = std::min(parts, part + span_parts); part < end; ++part) {
+      strip.next.Step();
+      if constexpr (Arithmetic::kNarrowSteps) {
+        AccumulateNarrow<Arithmetic, kSteps>(w, steps, dots);
+      } else {
+        Accumulate<Arithmetic, kSteps>(w, steps, dots);
+      }
+      w += 2 * kSteps, steps += kSteps;
+    }
+    const Span* spans = x.Spans(row, span);
+    Unroll<2 * Rows>([&](auto i) JQ_LAMBDA {
+      float* out = tile + i * kLanes;
+      Store(out, AddSpan(Load(out), dots[i / 2][i % 2], strip.groups[i % 2] + group, spans[i / 2]));
+    });
+    if (--left == 0) left = x.group_spans, group += kGroupFloats;
+  }
+}
+
+template <class Arithmetic>
+void AddTiles(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x, int64_t row,
+              int64_t rows, float* sums) {
+  for (int64_t r = 0; r < rows; r += Arithmetic::kTileRows) {
+    WithConstant<Arithmetic::kTileRows>(rows - r, [&](auto tile_rows) JQ_LAMBDA {
+      constexpr int kRows = decltype(tile_rows)::value;
+      if constexpr (Arithmetic::kInteger) {
+        AddIntegerTile<Arithmetic, kRows>(strip, x, row + r, sums + r * kStripColumns);
+      } else {
+        AddFloatTile<kRows>(strip, x, row + r, sums + r * kStripColumns);
+      }
+    });
+  }
+}
+
+}  // namespace jaxquant::JQ_ISA
