@@ -17,6 +17,8 @@ from jaxquant.formats.levels import nearest_weights
 from jaxquant.formats.packing import merge_groups, split_groups
 from jaxquant.formats.quantize import quantize
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments
+from jaxquant.kernels.device import current_device
+from jaxquant.kernels.native import library
 
 # The 16 levels with the least squared error for groups of normal values, which rotated weights
 # nearly are. They come from Lloyd's algorithm, in steps of 1/63. So int8 compute has them exactly,
@@ -30,6 +32,14 @@ FORMATS = (
     *(Format(NORMAL_LEVELS, group_size=n, double_quant=256, rotate=True) for n in (128, 64, 32)),
     *(Format("int8", group_size=64, double_quant=256, rotate=rotate) for rotate in (False, True)),
 )
+# A weight that seemed not to matter may matter for other inputs, where three bits then cost more
+# than they bought. So this is only for a budget that cannot be met without it.
+_LAST_RESORT = Format("int3", double_quant=256, rotate=True)
+# Only the native kernel takes these.
+NATIVE_FORMATS = (
+    _LAST_RESORT,
+    *(Format(f"int{n}", double_quant=256, rotate=r) for n in (5, 6) for r in (False, True)),
+)
 _SAMPLED_CHANNELS = 128
 _PEAK = 7.0  # The largest of some 64 normal values has about this square.
 
@@ -40,9 +50,15 @@ class Option(NamedTuple):
     distance: float = 0.0
 
 
+def formats_with_kernels() -> tuple[Format, ...]:
+    """On the default device."""
+    has_native = current_device().platform == "cpu" and not library.load_failure()
+    return FORMATS + NATIVE_FORMATS if has_native else FORMATS
+
+
 def sizes_of(leaf: Leaf) -> list[Option]:
     shape, dtype = leaf.values.shape, leaf.values.dtype
-    sizes = [Option(fmt, _nbytes(shape, dtype, leaf.use, fmt)) for fmt in FORMATS]
+    sizes = [Option(fmt, _nbytes(shape, dtype, leaf.use, fmt)) for fmt in formats_with_kernels()]
     return [*sizes, Option(None, leaf.values.nbytes)]
 
 
@@ -63,7 +79,7 @@ def _distances(leaf: Leaf, position: int, found: Sensitivity) -> np.ndarray:
     rows = leaf.as_rows(leaf.matrix(position))
     sample = rows[np.linspace(0, len(rows) - 1, _SAMPLED_CHANNELS).astype(int)]
     moments, output_moments = found.input_moments(), found.output_moments()
-    errors = _errors(sample, moments.regularized() if moments else None)
+    errors = _errors(sample, moments.regularized() if moments else None, formats_with_kernels())
     from_weights, from_inputs = np.asarray(errors, float)
     share = 1.0 if output_moments is None else float(_share_left(rows, output_moments))
     return (
@@ -72,8 +88,8 @@ def _distances(leaf: Leaf, position: int, found: Sensitivity) -> np.ndarray:
     )
 
 
-@jax.jit
-def _errors(rows: jax.Array, moments: jax.Array | None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="formats")
+def _errors(rows: jax.Array, moments: jax.Array | None, formats: tuple[Format, ...]) -> jax.Array:
     """For each format, the mean square error that a weight adds to a product.
 
     The first row holds what comes from rounding the weights, and the second from int8 compute.
@@ -87,7 +103,7 @@ def _errors(rows: jax.Array, moments: jax.Array | None) -> jax.Array:
         inputs = {False: _energies(moments), True: _energies(rotated_moments(moments, scales))}
 
     from_weights, from_inputs = [], []
-    for fmt in FORMATS:
+    for fmt in formats:
         w, (energy, unexplained) = stored[fmt.rotate], inputs[fmt.rotate]
         length = group_length(fmt, depth)
         error = jnp.square(_rounding_error(w, fmt, length)).mean(0)
@@ -125,6 +141,9 @@ def _int8_noise(energy: jax.Array, length: int) -> jax.Array:
 
 def allocate(options: Mapping[int, Sequence[Option]], budget: int) -> dict[int, Option]:
     """Starts each leaf at its smallest, and keeps making the change that gains most for a byte."""
+    others = {i: [o for o in own if o.format != _LAST_RESORT] for i, own in options.items()}
+    if sum(min(o.nbytes for o in own) for own in others.values()) <= budget:
+        options = others
     chosen = {i: min(own, key=lambda o: (o.nbytes, o.distance)) for i, own in options.items()}
     spare = budget - sum(option.nbytes for option in chosen.values())
     while True:

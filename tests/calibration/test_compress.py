@@ -12,8 +12,7 @@ from jax.sharding import AxisType
 import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
-from jaxquant.calibration.allocation import FORMATS
-from jaxquant.kernels.interface import format_refusal
+from jaxquant.calibration.allocation import formats_with_kernels
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import as_floats, is_quantized
 from tests.transform.test_convolutions import CONVOLUTIONS
@@ -134,11 +133,21 @@ def test_a_table_is_rounded_for_what_reads_its_rows(normal):
     assert error_of(fn, table, q, ids[1::2]) < 0.7 * error_of(fn, table, rounded, ids[1::2])
 
 
-@pytest.mark.parametrize("fmt", FORMATS, ids=range(len(FORMATS)))
-def test_the_kernels_take_every_format_that_it_may_choose(fmt):
-    for depth in (40, 576):
-        w = jax.ShapeDtypeStruct((depth, 8), np.float32)
-        assert format_refusal(jax.eval_shape(lambda w: jq.quantize(w, fmt), w)) is None
+@pytest.mark.parametrize("device", ["cpu", "sm_90", "v5e"])
+def test_the_devices_kernels_take_every_format_that_it_may_choose(device, native, interpret):
+    kernel = "native" if device == "cpu" else interpret(device)
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 576), (576, 256)))
+    for fmt in formats_with_kernels():
+        q = jax.eval_shape(functools.partial(jq.quantize, format=fmt), w)
+        assert jq.explain(x, q, compute="int8").startswith(kernel)
+
+
+def test_on_a_cpu_it_takes_the_widths_between_and_below(layers, inputs, native):
+    results = [jq.compress(chain, layers[:1], [(inputs(512),)], bits=b) for b in (3.4, 5.4, 6.4)]
+    assert [width(q) for (q,) in results] == [3, 5, 6]
+    x = inputs(512)
+    errors = [error_of(chain, layers[:1], result, x) for result in results]
+    assert errors[0] > 3 * errors[1] > 4.5 * errors[2]
 
 
 def test_a_generator_of_batches_of_different_lengths(layers, inputs):
@@ -228,7 +237,7 @@ X = np.ones((2, 128), np.float32)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bits": 3}, r"bits=3 cannot be met. The least that can is 4\.\d+"),
+        ({"bits": 3}, r"bits=3 cannot be met. The least that can is [34]\.\d+"),
         ({"bits": 5, "max_bytes": 10**6}, "not both"),
         ({"bits": "4"}, "bits='4'"),
         ({"max_bytes": np.nan}, "max_bytes=nan"),
