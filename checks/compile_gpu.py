@@ -112,9 +112,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m checks.compile_gpu", description=__doc__)
     parser.add_argument("--architecture", choices=ARCHITECTURES, help="by default, each in turn")
     parser.add_argument("--variant", choices=VARIANTS, action="append", metavar="NAME")
+    parser.add_argument(
+        "--spread", action="store_true", help="compile each variant for just one architecture"
+    )
     options = parser.parse_args()
     if options.architecture:
-        sys.exit(not check(options.architecture, options.variant or list(VARIANTS)))
+        names = options.variant or list(VARIANTS)
+        if options.spread:
+            names = names[list(ARCHITECTURES).index(options.architecture) :: len(ARCHITECTURES)]
+        sys.exit(not check(options.architecture, names))
     command = [sys.executable, "-m", "checks.compile_gpu", *sys.argv[1:], "--architecture"]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         sys.exit(any(pool.map(subprocess.call, ([*command, name] for name in ARCHITECTURES))))
