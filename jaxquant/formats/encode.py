@@ -55,7 +55,7 @@ def encode(
     layout = Layout.of(w.shape, axes, batch_dims)
     if fmt.rotate:
         return _encode_rotated(rows, statistics, fmt, layout, method)
-    return _encode_rows(rows, statistics, fmt, layout, method)
+    return encode_rows(rows, statistics, fmt, layout, method)
 
 
 def _encode_each_matrix(
@@ -86,7 +86,7 @@ def _encode_rotated(
         statistics, method = Statistics(even), "absmax" if method == "absmax" else "search"
     input_scales = lax.expand_dims(input_scales, range(batch_dims, rows.ndim - 1))
     stored = hadamard(rows.astype(jnp.float32) / input_scales)
-    q = _encode_rows(stored, statistics, dataclasses.replace(fmt, rotate=False), layout, method)
+    q = encode_rows(stored, statistics, dataclasses.replace(fmt, rotate=False), layout, method)
     return with_rotation(q, input_scales, rows.dtype)
 
 
@@ -96,16 +96,25 @@ def _energy(statistics: Statistics) -> jax.Array:
     return jnp.diagonal(inputs) if inputs.ndim == 2 else inputs
 
 
-def _encode_rows(
-    rows: jax.Array, statistics: Statistics | None, fmt: Format, layout: Layout, method: Method
+def in_groups(rows: jax.Array, fmt: Format, layout: Layout) -> tuple[jax.Array, tuple[int, ...]]:
+    """Float32 `[*stack, *channels, groups, length]`, and the axes that one scale covers."""
+    # Repeating the last weight leaves the range of a short group as it is.
+    groups = split_groups(rows, group_length(fmt, rows.shape[-1]), "edge").astype(jnp.float32)
+    first = rows.ndim - 1 - layout.channel_ndim if fmt.group_size == "tensor" else rows.ndim
+    return groups, tuple(range(first, groups.ndim))
+
+
+def encode_rows(
+    rows: jax.Array,
+    statistics: Statistics | None,
+    fmt: Format,
+    layout: Layout,
+    method: Method,
+    known_ranges: tuple[jax.Array, jax.Array] | None = None,
 ) -> QArray:
     """`rows` is `[*stack, *channels, depth]`. Only `"absmax"` takes a stack."""
-    depth, batch_dims = rows.shape[-1], rows.ndim - 1 - layout.channel_ndim
-    # Repeating the last weight leaves the range of a short group as it is.
-    groups = split_groups(rows, group_length(fmt, depth), "edge").astype(jnp.float32)
-
-    over = tuple(range(batch_dims if fmt.group_size == "tensor" else groups.ndim - 1, groups.ndim))
-    low, high = (a[..., 0] for a in ranges(groups, over))
+    depth, (groups, over) = rows.shape[-1], in_groups(rows, fmt, layout)
+    low, high = (a[..., 0] for a in known_ranges or ranges(groups, over))
     grid = Grid(*fit(low, high, fmt), low)
     if searches := method != "absmax":
         energy = guessed_energy(rows) if statistics is None else _energy(statistics)

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from jaxquant.formats.encode import encode_rows, in_groups
 from jaxquant.formats.nan_marks import nan_unless
 from jaxquant.formats.no_gradient import without_gradient
-from jaxquant.formats.qarray import QArray, depth_of, stack_ndim
-from jaxquant.formats.quantize import quantize
+from jaxquant.formats.qarray import QArray, depth_of
 from jaxquant.ops.alignment import aligned_values, non_finite_groups, to_rows
 
 Operation = Callable[[jax.Array, jax.Array], jax.Array]
@@ -26,10 +29,10 @@ def requantize(
 ) -> QArray:
     """Reduces `operands` with `operation`, into a `QArray` whose type is `result`."""
     operands, scale = without_gradient("int8 `add` and `multiply`", (operands, scale))
-    terms = [aligned_values(q, result) for q in operands]
     if scale is None:
-        return _with_fitted_scales(operation, result, terms)
+        return _with_fitted_scales(operation, result, operands)
 
+    terms = [aligned_values(q, result) for q in operands]
     scale = to_rows(scale, result)
     steps = functools.reduce(operation, terms) / scale
     error = functools.reduce(operation, map(jnp.abs, terms)) / scale * _RELATIVE_ERROR
@@ -41,14 +44,32 @@ def requantize(
     return dataclasses.replace(result, codes=codes, scales=scales)
 
 
-def _with_fitted_scales(operation: Operation, result: QArray, terms: list[jax.Array]) -> QArray:
-    # The select keeps a term out of a fused multiply-add, whose residue would make `q + q * -1`
-    # noise, with a scale fitted to it. Under a scale, an infinity becomes NaN in any case.
-    terms = [nan_unless(jnp.isfinite(term), term) for term in terms]
-    values = jnp.broadcast_to(functools.reduce(operation, terms), result.codes.shape)
-    rows = values[..., : depth_of(result)]  # The padding must not widen the range.
-    q = quantize(rows, result.format, axis=-1, batch_dims=stack_ndim(result))
-    return dataclasses.replace(q, dtype=result.dtype, layout=result.layout)
+def _with_fitted_scales(operation: Operation, result: QArray, operands: Sequence[QArray]) -> QArray:
+    def outcome(operands: Sequence[QArray]) -> jax.Array:
+        terms = [aligned_values(q, result) for q in operands]
+        # The select keeps a term out of a fused multiply-add, whose residue would make `q + q * -1`
+        # noise, with a scale fitted to it. Under a scale, an infinity becomes NaN in any case.
+        terms = [nan_unless(jnp.isfinite(term), term) for term in terms]
+        values = jnp.broadcast_to(functools.reduce(operation, terms), result.codes.shape)
+        return values[..., : depth_of(result)]  # The padding must not widen the range.
+
+    ranges = _fused_ranges(*in_groups(outcome(operands), result.format, result.layout))
+    # The barrier makes XLA compute the floats again, which is far faster than keeping them.
+    operands, ranges = lax.optimization_barrier((operands, ranges))
+    q = encode_rows(outcome(operands), None, result.format, result.layout, "absmax", ranges)
+    return dataclasses.replace(q, dtype=result.dtype)
+
+
+def _fused_ranges(groups: jax.Array, over: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """`fit.ranges` as one reduction. For several, XLA:CPU would write `groups` out."""
+
+    def widen(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])
+
+    low, high = lax.reduce((groups, groups), (np.float32(np.inf), np.float32(-np.inf)), widen, over)
+    is_sound = (jnp.isfinite(low) & jnp.isfinite(high)) | (groups.size == 0)
+    low, high = (lax.expand_dims(nan_unless(is_sound, a), over) for a in (low, high))
+    return low, high
 
 
 def _nearest_codes(steps: jax.Array, error: jax.Array) -> jax.Array:

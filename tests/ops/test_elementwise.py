@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness.programs import moved_dtypes, temporary_bytes
+from harness.programs import moved_bytes, temporary_bytes
 from harness.reference import assert_close, decode, f64, scale_per_weight
 from jaxquant import Format
 
@@ -283,8 +283,8 @@ def test_sharded_operands_stay_put(axis_type, normal):
     qa, qb, row = (
         jax.device_put(q, jq.shardings(q, NamedSharding(mesh, spec)))
         for q, spec in [
-            (jq.quantize(normal(128, 8), ZERO), P("model", "data")),
-            (jq.quantize(normal(128, 8), GROUPS), P("model", "data")),
+            (jq.quantize(normal(2048, 8), ZERO), P("model", "data")),
+            (jq.quantize(normal(2048, 8), GROUPS), P("model", "data")),
             (jq.quantize(normal(1, 8), CHANNEL), P()),
         ]
     )
@@ -298,7 +298,7 @@ def test_sharded_operands_stay_put(axis_type, normal):
     assert_on_grid(product, decode(row) * decode(qb) * 2, 0.05)
     for q in (total, product):
         assert q.codes.sharding.is_equivalent_to(qa.codes.sharding, 2)
-    assert not moved_dtypes(run, qa, qb, row)
+    assert moved_bytes(run, qa, qb, row) < 256  # The ranges. A shard of codes has 2048 bytes.
 
 
 def test_shard_map(normal):
@@ -327,7 +327,7 @@ def test_shard_map(normal):
     ],
     ids=["tensor", "zero", "groups", "crossed", "bias"],
 )
-def test_a_given_scale_needs_no_float_temporary(fmt, shape, axis):
+def test_no_float_temporary_is_needed(fmt, shape, axis):
     qa, qb = jax.eval_shape(
         lambda: (
             jq.quantize(jnp.zeros((1000, 1024)), fmt),
@@ -335,6 +335,7 @@ def test_a_given_scale_needs_no_float_temporary(fmt, shape, axis):
         )
     )
     assert temporary_bytes(functools.partial(jq.add, scale=0.1), qa, qb) < qa.size
+    assert temporary_bytes(jq.add, qa, qb) < 2 * qa.size
 
 
 @pytest.mark.parametrize(
