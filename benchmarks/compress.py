@@ -59,8 +59,9 @@ def plot(points: list[Point], path: Path) -> None:
         sizes, divergences = [p.megabytes for p in own], [p.divergence for p in own]
         axes.plot(sizes, divergences, marker + "-" * is_ours, label=library)
         for _, name, *place in [] if is_ours else own:
-            axes.annotate(name, place, textcoords="offset points", xytext=(6, -3), fontsize=7)
-    axes.set(xlabel="Megabytes", ylabel="KL from float32", yscale="log", xlim=(64, 160))
+            offset, side = ((-6, -3), "right") if library == "by hand" else ((6, -3), "left")
+            axes.annotate(name, place, offset, textcoords="offset points", ha=side, fontsize=7)
+    axes.set(xlabel="Megabytes", ylabel="KL from float32", yscale="log", xlim=(56, 152))
     axes.legend()
     figure.savefig(path, dpi=90)
 

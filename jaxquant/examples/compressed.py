@@ -11,7 +11,7 @@ import numpy as np
 import jaxquant as jq
 from jaxquant.examples import llama
 
-_BITS = 4.15  # More would mostly buy shorter groups, which decode more slowly.
+_BITS = 4.25  # More would buy short groups and odd widths, which decode more slowly.
 _TEXTS, _LENGTH, _TEXTS_IN_A_BATCH = 16, 256, 2
 
 
