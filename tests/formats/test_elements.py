@@ -175,9 +175,9 @@ def test_int8_compute_does_not_apply_to_fp8(normal):
 
 
 @pytest.mark.parametrize("element", ["int5", "fp8_e4m3"])
-def test_a_named_kernel_refuses_what_it_cannot_decode(element, normal):
+def test_a_named_kernel_refuses_what_it_cannot_decode(element, normal, interpret):
     with pytest.raises(ValueError, match=f"int8 and the 4-bit elements, not {element}"):
-        jq.matmul(normal(3, 64), jq.quantize(normal(64, 8), element), backend="native")
+        jq.matmul(normal(3, 64), jq.quantize(normal(64, 8), element), backend=interpret("v5e"))
 
 
 @pytest.mark.parametrize("element", ["int3", "mxfp4", "nvfp4"])
