@@ -11,8 +11,9 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/kernels/native
 ASAN := build/asan
 ARM := build/arm
-# The checks that are left out make the unrolled loops several times slower to compile.
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all \
+# The checks that are left out make the unrolled loops several times slower to compile. Under
+# sanitizers, GCC takes empty optionals in XLA's headers for uninitialized.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -Wno-maybe-uninitialized \
     -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,vptr,object-size
 STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
     -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
