@@ -58,7 +58,8 @@ def scale_by_adam(
         state = adam.init(leaves.widen(leaves.trained(params)))
         if moments == "float32":
             return state
-        if not jax.tree.leaves(params):  # `optax.tree_map_params` must find its placeholder.
+        # `optax.tree_map_params` passes a placeholder, and must find it in the state.
+        if type(params).__module__.startswith("optax.tree_utils"):
             return state
         # Lists, since a node of `params` may hold only a plain array, as a Flax NNX variable does.
         mu, nu = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu)

@@ -82,3 +82,10 @@ def test_large_gradients_that_keep_coming_are_not_clipped(normal):
     want = adamw_in_float64(np.zeros(4096), grads, 1e-3, decay=0)
     # The first is lost. If all were, the weights would drift by 2000 steps.
     assert abs(f64(got) - want)[::128].max() < 100 * 1e-3
+
+
+def test_8_bit_moments_of_no_trained_leaf_are_empty_lists():
+    tx, params = adam(1e-3, moments="int8"), {"count": jnp.int32(3)}
+    got, state = run(tx, params, {"count": jnp.zeros(2)})
+    assert got["count"] == 3
+    assert optax.tree.get(state, "mu") == []
