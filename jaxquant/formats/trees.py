@@ -32,12 +32,8 @@ def flatten(
         for i, (_, node) in enumerate(nodes)
     ]
     distinct = {i: nodes[i][1] for i in owners}
-    leaves = [
-        ((*nodes[i][0], *path), leaf)
-        for i, node in distinct.items()
-        for path, leaf in jax.tree.leaves_with_path(node, is_leaf)
-    ]
-    inner = jax.tree.structure(distinct, is_leaf)
+    named, inner = jax.tree.flatten_with_path(distinct, is_leaf)
+    leaves = [((*nodes[place.key][0], *path), leaf) for (place, *path), leaf in named]
 
     def unflatten(new_leaves: Iterable[Any]) -> PyTree:
         built = jax.tree.unflatten(inner, new_leaves)

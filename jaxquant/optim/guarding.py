@@ -200,7 +200,7 @@ def _scale_in(state: Any) -> jax.Array:
             f"state holds {len(scales)} guards with a loss_scale, but a loss has only one. Set it "
             "on one `guard` around all the optimizers, and leave theirs as None."
         )
-    if scales and _may_be_large(scales[0]) and _follows_a_stateless_step(state):
+    if scales and _follows_a_stateless_step(state) and _may_be_large(scales[0]):
         warnings.warn(
             "A transformation comes before the guard in this chain, so it sees gradients that are "
             "multiplied by the loss scale. If it clips them, the model will hardly learn. Use "
