@@ -20,8 +20,9 @@ void Read(void* out, size_t bytes) {
   if (std::fread(out, 1, bytes, stdin) != bytes) throw std::runtime_error("the input is cut short");
 }
 
-int64_t ReadInteger() {
-  int64_t value;
+template <class T>
+T Read() {
+  T value;
   Read(&value, sizeof(value));
   return value;
 }
@@ -39,10 +40,10 @@ void* GuardedMemory(size_t bytes) {
 class Buffers {
  public:
   const XLA_FFI_Buffer* Next() {
-    const auto type = static_cast<XLA_FFI_DataType>(ReadInteger());
-    std::vector<int64_t>& shape = shapes_.emplace_back(ReadInteger());
-    for (int64_t& length : shape) length = ReadInteger();
-    const int64_t bytes = ReadInteger(), rank = shape.size();
+    const auto type = static_cast<XLA_FFI_DataType>(Read<int64_t>());
+    std::vector<int64_t>& shape = shapes_.emplace_back(Read<int64_t>());
+    for (int64_t& length : shape) length = Read<int64_t>();
+    const int64_t bytes = Read<int64_t>(), rank = shape.size();
     void* data = GuardedMemory(bytes);
     Read(data, bytes);
     buffers_.push_back({XLA_FFI_Buffer_STRUCT_SIZE, nullptr, type, data, rank, shape.data()});
@@ -66,7 +67,6 @@ int main() try {
   const auto floats = [&] { return ffi::BufferR3<ffi::F32>(buffers.Next()); };
   const auto leaf = [&] { return ffi::AnyBuffer(buffers.Next()); };
   const auto integers = [&] { return Integers(buffers.Next()); };
-  const auto flag = [] { return ReadInteger() != 0; };
   // Braces evaluate their items in order.
   const Call call{floats(),
                   leaf(),
@@ -83,14 +83,7 @@ int main() try {
                   buffers.NextFloats(),
                   buffers.NextFloats(),
                   buffers.NextFloats()[0],
-                  ReadInteger(),
-                  ReadInteger(),
-                  ReadInteger(),
-                  ReadInteger(),
-                  ReadInteger(),
-                  flag(),
-                  flag(),
-                  flag()};
+                  Read<Settings>()};
   Run(call, {3, [](std::function<void()> work) { std::thread(work).detach(); }});
   std::fwrite(call.y.typed_data(), 1, call.y.size_bytes(), stdout);
   std::fflush(stdout);

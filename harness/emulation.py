@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant.kernels.native.library import Settings
+
 # XLA's numbers for them.
 _TYPES = {
     "int8": 2,
@@ -20,8 +22,6 @@ _TYPES = {
     "bfloat16": 16,
 }
 _OPTIONAL_OPERANDS = 8
-_INTEGERS = "bits", "exponent_bits", "group", "block", "run_length"
-_FLAGS = "transposed", "int8", "allow_vnni"
 
 
 def ffi_call(command: Sequence[str], target: str, result: Any) -> Callable[..., jax.Array]:
@@ -39,14 +39,14 @@ def _run(
 ) -> np.ndarray:
     given = iter(operands[3:])
     optional = [
-        next(given) if attributes["given"] >> i & 1 else np.zeros(0, np.int32)
+        next(given) if Settings(*attributes["settings"]).given >> i & 1 else np.zeros(0, np.int32)
         for i in range(_OPTIONAL_OPERANDS)
     ]
     unwritten = np.full(shape, np.nan, np.float32)
     floats = [np.ravel(attributes[name]) for name in ("table", "tree", "unit")]
     buffers = b"".join(map(_buffer, [*operands[:3], *optional, unwritten, *floats]))
-    numbers = np.array([attributes[name] for name in (*_INTEGERS, *_FLAGS)], np.int64)
-    process = subprocess.run(command, input=buffers + numbers.tobytes(), capture_output=True)
+    buffers += attributes["settings"].tobytes()
+    process = subprocess.run(command, input=buffers, capture_output=True)
     if process.returncode:
         raise RuntimeError(f"{command} ended with {process.returncode}: {process.stderr.decode()}")
     return np.frombuffer(process.stdout, np.float32).reshape(shape)

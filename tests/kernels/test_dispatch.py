@@ -31,7 +31,8 @@ def test_auto_takes_the_native_kernel_on_a_cpu(operands):
     x, q = operands
     assert library.TARGET in lowered(x, q)
     assert re.match(
-        r"native \((AVX2|AVX-512 VNNI|NEON) GEMV, float compute\), because", jq.explain(x, q)
+        r"native \((AVX2|AVX-512|AVX-512 VNNI|NEON) GEMV, float compute\), because",
+        jq.explain(x, q),
     )
     many = jax.ShapeDtypeStruct((3, 5, 96), jnp.float32)
     assert "GEMM, int8 compute" in jq.explain(many, q, compute="int8")

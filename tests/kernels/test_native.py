@@ -20,7 +20,7 @@ from jaxquant.kernels.native import library
 
 pytestmark = pytest.mark.usefixtures("native")
 
-INTEGER_FORMATS = [f for f in reference.OTHER_FORMATS if str(f.element).startswith(("int", "nv"))]
+KERNEL_FORMATS = [f for f in reference.FORMATS + reference.OTHER_FORMATS if f.group_size != 48]
 ABSENT = np.zeros(0, np.float32)
 DOUBLE_QUANTIZED = {
     "scales": np.zeros((1, 8, 2), np.uint8),
@@ -65,7 +65,7 @@ def call_handler(**changes):
         "given": np.int64(0b11111111),
         "transposed": False,
         "int8": False,
-        "allow_vnni": True,
+        "instructions": np.int64(3),
         "bits": np.int64(4),
         "exponent_bits": np.int64(0),
         "group": np.int64(32),
@@ -76,6 +76,7 @@ def call_handler(**changes):
         "tree": ABSENT,
     } | changes
     operands = [parts.pop(name) for name in list(parts)[:11]]
+    parts["settings"] = np.array([parts.pop(name) for name in library.Settings._fields], np.int64)
     result = jax.ShapeDtypeStruct(parts.pop("result"), jnp.float32)
     return np.asarray(jax.ffi.ffi_call(library.TARGET, result)(*operands, **parts))
 
@@ -161,21 +162,21 @@ def test_the_handler_takes_any_index_and_bounds(index, bounds, matrices_met):
     np.testing.assert_allclose(y[0], 64 * np.outer(matrices_met, np.ones(8)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("fmt", reference.FORMATS + INTEGER_FORMATS, ids=str)
+@pytest.mark.parametrize("lesser", ["AVX2", "AVX-512"])
+@pytest.mark.parametrize("fmt", KERNEL_FORMATS, ids=str)
 @pytest.mark.sweep
-def test_the_avx2_kernels_on_a_cpu_that_has_better(fmt, monkeypatch, normal):
-    if library.instructions() != "AVX-512 VNNI":
-        pytest.skip("every other test runs the only kernels that this CPU can")
-    monkeypatch.setattr(library, "instructions", lambda: "AVX2")
+def test_the_kernels_for_a_lesser_cpu(fmt, lesser, monkeypatch, normal):
+    if library.instructions() in ("AVX2", "NEON", lesser):
+        pytest.skip("this CPU has nothing better, so the other tests run these kernels")
+    monkeypatch.setattr(library, "instructions", lambda: lesser)
     q = jq.quantize(normal(1100, 75), fmt)
     w, matrices = reference.decode(q), as_matrices(q, ())
     for rows in (1, 3, 7):
         x, g = normal(rows, 1100), normal(rows, 75)
-        for operand, product, want in [
-            (x, Product(), x @ w),
-            (x, Product(compute="int8"), reference.int8_product(x, q)),
-            (g, Product(transposed=True), g @ w.T),
-        ]:
+        cases = [(x, Product(), x @ w), (g, Product(transposed=True), g @ w.T)]
+        if "fp8" not in str(fmt.element):
+            cases.append((x, Product(compute="int8"), reference.int8_product(x, q)))
+        for operand, product, want in cases:
             assert_close(
                 native_backend.run(Operands(jnp.asarray(operand), matrices), product, CPU), want
             )

@@ -95,6 +95,27 @@ def test_a_short_last_group_does_not_take_its_neighbours_nan(element, rows, back
         np.testing.assert_array_equal(~np.isfinite(y), spoiled)
 
 
+@pytest.mark.parametrize("depth", [512, 544, 576, 1536, 2090])
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        *FORMATS[1:4],
+        Format("nf4", double_quant=True),
+        Format("int6", group_size=16),
+        Format("int8"),
+    ],
+    ids=str,
+)
+@pytest.mark.sweep
+def test_one_row_where_a_vector_spans_two_channels(fmt, depth, backend, normal):
+    x, w = normal(1, depth), normal(depth, 37) * np.geomspace(0.1, 10, 37, dtype=np.float32)
+    w[-1, 4] = w[0, 21] = 1 if fmt.double_quant else np.nan  # A block would share a NaN.
+    q = jq.quantize(w, fmt)
+    y, sound = jq.matmul(x, q, compute="int8", backend=backend), np.isfinite(w).all(0)
+    np.testing.assert_array_equal(np.isfinite(y[0]), sound)
+    assert_close(y[:, sound], reference.int8_product(x, q)[:, sound])
+
+
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.sweep
 def test_ragged_shapes(seed, kernel, normal):

@@ -65,6 +65,17 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         (q.codes, q.scales, q.offsets, q.block_scales, centre, input_scales),
     )
     optional = [*other_leaves, matrices, bounds, positions, runs]
+    settings = library.Settings(
+        given=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
+        bits=element.bits,
+        exponent_bits=0 if element.float8 is None else jnp.finfo(element.float8).nexp,
+        group=group_length(q.format, q.shape[-1]),
+        block=q.format.double_quant,
+        run_length=run_length,
+        instructions=library.INSTRUCTIONS.index(library.instructions()),
+        transposed=product.transposed,
+        int8=is_int8,
+    )
     # Under `shard_map` the result varies as x does, which its type must say.
     result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])
     y = jax.ffi.ffi_call(library.TARGET, jax.typeof(x).update(shape=result_shape, weak_type=False))(
@@ -72,15 +83,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         codes,
         scales,
         *(operand for operand in optional if operand is not None),
-        given=np.int64(sum(1 << i for i, operand in enumerate(optional) if operand is not None)),
-        transposed=product.transposed,
-        int8=is_int8,
-        allow_vnni=library.instructions() != "AVX2",
-        bits=np.int64(element.bits),
-        exponent_bits=np.int64(0 if element.float8 is None else jnp.finfo(element.float8).nexp),
-        group=np.int64(group_length(q.format, q.shape[-1])),
-        block=np.int64(q.format.double_quant),
-        run_length=np.int64(run_length),
+        settings=np.array(settings, np.int64),
         table=np.array(table, np.float32),
         unit=np.float32(unit),
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),

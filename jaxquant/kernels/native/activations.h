@@ -3,8 +3,8 @@
 
 namespace jaxquant::JQ_ISA {
 
-// The inner axis is cut into blocks of this many steps, so that 16 channels of one fit in L1.
-constexpr int64_t kBlockSteps = 256;
+// The inner axis is cut into blocks of this many steps, so that two panels of one fit in L1.
+constexpr int64_t kBlockSteps = 2048 / kLanes;
 
 // Integer sums become floats once for each span: a run of chunks within one group and one block,
 // or half a chunk for groups of 16.
@@ -52,7 +52,7 @@ class ChunkOrder {
   }
 
  private:
-  uint8_t index_[2][kChunk] = {};
+  uint8_t index_[2][sizeof(Ints)] = {};
 };
 
 // A chunk has 32 steps of floats, 16 of 16-bit integers, or 8 of bytes.
@@ -75,7 +75,7 @@ class Activations {
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
         spans_(kInteger ? (CeilDiv(chunks, span_chunks) * p.w.parts() + 1) * rows_ : 0) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
-    ParallelFor(workers, CeilDiv(rows_, task_rows), kBetweenSmallProducts, [&](int64_t task) {
+    ParallelFor(workers, CeilDiv(rows_, task_rows), kWait, [&](int64_t task) {
       const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
       const int64_t end = first + std::min(rows_, (task + 1) * task_rows);
       for (int64_t row = first + task * task_rows; row < end; ++row) {
@@ -131,7 +131,8 @@ class Activations {
     const int64_t end = std::min(chunks, first + p_.w.group_chunks());
     Ints largest = {};
     for (int64_t c = first; c < end; ++c) {
-      Unroll<4>([&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(values(c) + i * kLanes)); });
+      Unroll<kChunkVectors>(
+          [&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(values(c) + i * kLanes)); });
     }
     const float scale = ScaleFor(largest);
     const Floats inverse = Inverse(scale);
@@ -139,8 +140,8 @@ class Activations {
     for (int64_t c = first, span = group * group_spans; c < end; ++span) {
       Ints sum = {};
       for (const int64_t stop = std::min(end, c + span_chunks); c < stop; ++c) {
-        Ints codes[4];
-        Unroll<4>([&](auto i) JQ_LAMBDA {
+        Ints codes[kChunkVectors];
+        Unroll<kChunkVectors>([&](auto i) JQ_LAMBDA {
           codes[i] = RoundToInts(Mul(Load(values(c) + i * kLanes), inverse));
           sum = Add(sum, codes[i]);
         });
@@ -151,13 +152,18 @@ class Activations {
   }
 
   void QuantizeHalves(int64_t row, int64_t chunk, const float* x) {
-    Ints codes[4];
+    constexpr int kVectors = kChunkVectors / 2;
+    Ints codes[kChunkVectors];
     Unroll<2>([&](auto half) JQ_LAMBDA {
-      const float* own = x + half * 2 * kLanes;
-      const float scale = ScaleFor(Max(Sizes(own), Sizes(own + kLanes)));
-      codes[2 * half] = RoundToInts(Mul(Load(own), Inverse(scale)));
-      codes[2 * half + 1] = RoundToInts(Mul(Load(own + kLanes), Inverse(scale)));
-      *Spans(row, 2 * chunk + half) = SpanOf(scale, Add(codes[2 * half], codes[2 * half + 1]));
+      const float* own = x + half * kChunk / 2;
+      Ints largest = {}, sum = {};
+      Unroll<kVectors>([&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(own + i * kLanes)); });
+      const float scale = ScaleFor(largest);
+      Unroll<kVectors>([&](auto i) JQ_LAMBDA {
+        codes[half * kVectors + i] = RoundToInts(Mul(Load(own + i * kLanes), Inverse(scale)));
+        sum = Add(sum, codes[half * kVectors + i]);
+      });
+      *Spans(row, 2 * chunk + half) = SpanOf(scale, sum);
     });
     StoreChunk(codes, Steps(row, chunk));
   }
@@ -167,7 +173,7 @@ class Activations {
 
   static JQ_INLINE float ScaleFor(Ints sizes) {
     const auto max = [&](Ints a, Ints b) JQ_LAMBDA { return Max(a, b); };
-    const float largest = FloatOfBits(Reduce(sizes, max));
+    const float largest = FloatOfBits(FirstLane(Reduce(sizes, max)));
     return std::isfinite(largest) ? largest * (1.0f / 127) : NAN;
   }
 
@@ -177,25 +183,13 @@ class Activations {
 
   static JQ_INLINE Span SpanOf(float scale, Ints sums) {
     const auto add = [&](Ints a, Ints b) JQ_LAMBDA { return Add(a, b); };
-    return {scale, scale * static_cast<float>(Reduce(sums, add))};
+    return {scale, scale * static_cast<float>(FirstLane(Reduce(sums, add)))};
   }
 
-  template <class F>
-  static JQ_INLINE int32_t Reduce(Ints v, F combine) {
-    v = combine(v, SwapLanes<4>(v));
-    v = combine(v, SwapLanes<2>(v));
-    return FirstLane(combine(v, SwapLanes<1>(v)));
-  }
-
-  JQ_INLINE void StoreChunk(const Ints (&codes)[4], int32_t* out) const {
+  JQ_INLINE void StoreChunk(const Ints (&codes)[kChunkVectors], int32_t* out) const {
     const Ints bytes = order_(NarrowToBytes(codes));
-#if !JQ_HAS_DOTS
-    if constexpr (ChunkSteps == 16) {
-      StoreInts(out, WidenInt8<0>(bytes));
-      return StoreInts(out + kLanes, WidenInt8<1>(bytes));
-    }
-#endif
-    StoreInts(out, bytes);
+    const Ints widened[] = {WidenInt8<0>(bytes), WidenInt8<1>(bytes)};
+    std::memcpy(out, ChunkSteps == 16 ? widened : &bytes, ChunkSteps * sizeof(*out));
   }
 
   const Problem& p_;

@@ -1,4 +1,4 @@
-// The ways to multiply. Each takes one "step" at a time: a vector of weights for eight
+// The ways to multiply. Each takes one "step" at a time: a vector of weights for a panel's
 // channels, times four bytes of activations broadcast to every lane.
 //
 // `Parts` is the number of groups in a chunk, 1 or 2. Each has its own run of the chunk's steps.
@@ -13,7 +13,7 @@ struct FloatArithmetic {
   static constexpr int kNarrowSteps = 0;
   static constexpr int kChunkSteps = 32;
   static constexpr int kUnrolledSteps = 1;
-  static constexpr int kTileRows = 6;
+  static constexpr int kTileRows = kLanes == 16 ? 8 : 6;
   static constexpr int kLatency = 4;  // Cycles before a sum can take its next step.
 
   template <class Codes>
@@ -21,8 +21,8 @@ struct FloatArithmetic {
     return {Codes::kFloatZero, 0, Codes::kUnit};
   }
 
-  template <class Codes, class F>
-  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
+  template <class Codes, class Stride, class F>
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, Stride stride,
                                     const float* groups, F&& use) {
     Floats scales[Codes::kParts], biases[Codes::kParts];
     Unroll<Codes::kParts>([&](auto part) JQ_LAMBDA {
@@ -55,8 +55,8 @@ struct IntegerArithmetic {
     return {Codes::kIntegerZero, 0, 1};
   }
 
-  template <class Codes, class F>
-  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
+  template <class Codes, class Stride, class F>
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, Stride stride,
                                     const float*, F&& use) {
     codes.ForEachQuad(chunk, stride, use);
   }
@@ -67,7 +67,7 @@ struct IntegerArithmetic {
 // One instruction multiplies and sums a quad in 32 bits, whatever the codes.
 template <int Parts>
 struct DotArithmetic : IntegerArithmetic<Parts> {
-  static constexpr int kTileRows = 6;
+  static constexpr int kTileRows = kLanes == 16 ? 8 : 6;
   static constexpr int kLatency = 4;
 
   template <class Codes>
@@ -78,8 +78,8 @@ struct DotArithmetic : IntegerArithmetic<Parts> {
     return {Codes::kIntegerZero, kIsLowered<Codes> ? 128.0f : 0.0f, 1};
   }
 
-  template <class Codes, class F>
-  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
+  template <class Codes, class Stride, class F>
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, Stride stride,
                                     const float*, F&& use) {
     codes.ForEachQuad(chunk, stride, [&](int quad, Ints levels) JQ_LAMBDA {
       use(quad, kIsLowered<Codes> ? Xor(levels, SplatByte(128)) : levels);
@@ -122,8 +122,8 @@ struct WideArithmetic : IntegerArithmetic<Parts> {
   static constexpr int kTileRows = 5;
   static constexpr int kLatency = 1;
 
-  template <class Codes, class F>
-  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, int64_t stride,
+  template <class Codes, class Stride, class F>
+  static JQ_INLINE void ForEachStep(const Codes& codes, const uint8_t* chunk, Stride stride,
                                     const float*, F&& use) {
     codes.ForEachQuad(chunk, stride, [&](int quad, Ints levels) JQ_LAMBDA {
       use(2 * quad, ShuffleLaneBytes<0, -1, 1, -1>(levels));

@@ -40,12 +40,13 @@ Values AsValues(const ffi::AnyBuffer& buffer) {
 
 void ReadCodes(const Call& call, Problem& p) {
   Weights& w = p.w;
-  Require(call.bits >= 2 && call.bits <= 8, "codes must have from 2 to 8 bits");
-  const bool is_float8 = call.bits == 8 && (call.exponent_bits == 4 || call.exponent_bits == 5);
-  Require(!call.exponent_bits || (is_float8 && !p.int8),
+  Require(call.settings.bits >= 2 && call.settings.bits <= 8, "codes must have from 2 to 8 bits");
+  const bool is_float8 = call.settings.bits == 8 &&
+                         (call.settings.exponent_bits == 4 || call.settings.exponent_bits == 5);
+  Require(!call.settings.exponent_bits || (is_float8 && !p.int8),
           "an 8-bit float must have 4 or 5 exponent bits, and float compute");
-  w.bits = call.bits;
-  w.exponent_bits = call.exponent_bits;
+  w.bits = call.settings.bits;
+  w.exponent_bits = call.settings.exponent_bits;
   const auto word = w.bits == 8   ? (is_float8 ? ffi::U8 : ffi::S8)
                     : w.bits == 4 ? ffi::U16
                                   : ffi::U32;
@@ -83,7 +84,7 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   Weights& w = p.w;
   if (w.scales.type != Type::kByte) return;
   Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
-  const int64_t count = w.per_tensor ? 1 : w.channels * w.groups;
+  const int64_t count = w.scale_count();
   w.block = block ? std::min(block, count) : count;
   w.tree = tree.begin();
   w.block_scales = AsValues(block_scales);
@@ -144,29 +145,30 @@ Problem ReadProblem(const Call& call) {
   const auto in = call.x.dimensions(), out = call.y.dimensions();
   Require(call.x.element_count() > 0 && call.y.element_count() > 0,
           "x and the result must not be empty");
-  Require(!(call.int8 && call.transposed), "int8 compute must contract the depth");
+  Require(!(call.settings.int8 && call.settings.transposed),
+          "int8 compute must contract the depth");
   Require(call.codes.dimensions().size() == 3, "the codes must have three axes");
 
   Problem p{};
   int64_t rows = in[1], inner = in[2];
   if (call.positions.element_count()) {
-    p.patches = ReadPatches(call.positions, call.runs, call.run_length, in[2]);
+    p.patches = ReadPatches(call.positions, call.runs, call.settings.run_length, in[2]);
     rows *= p.patches.position_count;
-    inner = p.patches.run_count * call.run_length;
+    inner = p.patches.run_count * call.settings.run_length;
   }
   Require(in[0] == out[0] && rows == out[1], "x and the result must have the same leading axes");
   p.rows = in[0] * rows;
-  p.transposed = call.transposed;
-  p.int8 = call.int8;
+  p.transposed = call.settings.transposed;
+  p.int8 = call.settings.int8;
   p.x = call.x.typed_data();
   p.y = call.y.typed_data();
   p.w.matrices = call.codes.dimensions()[0];
-  p.w.depth = call.transposed ? out[2] : inner;
-  p.w.channels = call.transposed ? inner : out[2];
+  p.w.depth = call.settings.transposed ? out[2] : inner;
+  p.w.channels = call.settings.transposed ? inner : out[2];
   p.w.unit = call.unit;
   ReadCodes(call, p);
-  ReadScales(call.scales, call.offsets, call.group, p);
-  ReadBlocks(call.block_scales, call.centre, call.block, call.tree, p);
+  ReadScales(call.scales, call.offsets, call.settings.group, p);
+  ReadBlocks(call.block_scales, call.centre, call.settings.block, call.tree, p);
   ReadRotation(call.input_scales, p);
   ReadRouting(call.index, call.bounds, in[0], p);
   return p;
@@ -178,7 +180,10 @@ void Run(const Call& call, const Workers& workers) {
   static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
   Require(best != kTooOld, "this CPU lacks the instructions that it needs");
 #ifdef __x86_64__
-  const auto matmul = call.allow_vnni && best == kVnni ? vnni::Matmul : avx2::Matmul;
+  const int64_t allowed = std::min<int64_t>(best, call.settings.instructions);
+  const auto matmul = allowed == kAvx512Vnni ? avx512_vnni::Matmul
+                      : allowed == kAvx512   ? avx512::Matmul
+                                             : avx2::Matmul;
 #else
   const auto matmul = neon::Matmul;
 #endif

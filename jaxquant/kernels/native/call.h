@@ -10,6 +10,15 @@ namespace ffi = xla::ffi;
 
 using Integers = ffi::BufferR1<ffi::S32>;
 
+// They come as one array, since XLA spends time on each attribute. `Settings` in library.py
+// has them in the same order.
+struct Settings {
+  int64_t given;  // Has a bit for each optional operand.
+  int64_t bits, exponent_bits, group, block, run_length;
+  int64_t instructions;  // The best that may be used.
+  int64_t transposed, int8;
+};
+
 // An empty buffer stands for one that the product does not have.
 struct Call {
   ffi::BufferR3<ffi::F32> x;
@@ -18,8 +27,7 @@ struct Call {
   ffi::BufferR3<ffi::F32> y;
   ffi::Span<const float> table, tree;
   float unit;
-  int64_t bits, exponent_bits, group, block, run_length;
-  bool transposed, int8, allow_vnni;
+  Settings settings;
 };
 
 // Throws std::invalid_argument if the call is not sound, and std::bad_alloc.

@@ -1,14 +1,14 @@
 // What every reader of packed codes has in common.
 //
-// The kernels keep one channel in each of the eight lanes, so that a group's scale is one vector
-// and nothing is summed across lanes. For a chunk of eight channels, a reader has:
+// Most kernels keep one channel in each lane, so that a group's scale is one vector
+// and nothing is summed across lanes. For a chunk of such a "panel", a reader has:
 //
 //   ForEachFloat  calls use(k, values) for each position k.
 //   ForEachQuad   calls use(quad, levels) for eight "quads": vectors whose every lane holds the
 //                 unsigned levels of four weights, a byte each. Only int8 compute needs it.
 //   Position      says which weight a byte of a quad is. It is in the second half of the chunk if
 //                 the byte's number has the bit kSecondHalfByte, or with none, if quad > 3.
-//   AlongDepth    gives positions 8 * part to 8 * part + 7 of one channel.
+//   AlongDepth    gives two vectors of one channel's values, from position `first` of a chunk on.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
@@ -20,13 +20,14 @@ struct CodesDefaults {
   // With more rows it pays to decode only once. Each count also takes time to compile.
   static constexpr int kGemvRows = 1;
   static constexpr bool kHasBias = false;
+  static constexpr bool kIsFasterAlongDepth = false;
   static constexpr float kFloatZero = 0;
   static constexpr float kUnit = 1;
 };
 
 // For 8-bit codes: calls use(j, word) with bytes 4 * j to 4 * j + 3 of each channel.
-template <class F>
-JQ_INLINE void ForEachWord(const uint8_t* chunk, int64_t stride, F&& use) {
+template <class Stride, class F>
+JQ_INLINE void ForEachWord(const uint8_t* chunk, Stride stride, F&& use) {
   Unroll<2>([&](auto half) JQ_LAMBDA {
     Ints words[4];
     LoadTransposed(chunk + 16 * half, stride, words);
@@ -48,8 +49,8 @@ struct Halved : Codes {
     return Codes::Position(quad % 4 * 2 + (byte & kBit ? 1 : 0), (byte & ~kBit) | quad / 4 * kBit);
   }
 
-  template <class F>
-  JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) const {
+  template <class Stride, class F>
+  JQ_INLINE void ForEachQuad(const uint8_t* chunk, Stride stride, F&& use) const {
     if constexpr (Codes::kSecondHalfByte) {
       Ints held = {};
       Codes::ForEachQuad(chunk, stride, [&](int quad, Ints levels) JQ_LAMBDA {
@@ -64,7 +65,7 @@ struct Halved : Codes {
   }
 };
 
-// The rows of codes of one matrix, eight channels at a time.
+// The rows of codes of one matrix, a panel at a time.
 class Panels {
  public:
   Panels(const Weights& w, int64_t matrix)

@@ -8,25 +8,21 @@ namespace jaxquant::JQ_ISA {
 template <int ExponentBits>
 constexpr float kFloat8Unit = ExponentBits == 4 ? 256 : 1;
 
-// The two bytes of each code's float16.
-template <int ExponentBits>
-JQ_INLINE void AsFloat16(Ints codes, Ints& low, Ints& high) {
-  low = Ints{}, high = codes;
-  if constexpr (ExponentBits == 4) {
-    const Ints top = SplatByte(128), magnitude = And(codes, SplatByte(127));
-    const Ints is_nan = And(Add(magnitude, SplatByte(1)), top);  // It fills the exponent.
-    const Ints shifted = ShiftRight(Or(And(codes, SplatByte(126)), is_nan), 1);
-    low = And(ShiftLeft(codes, 7), top);
-    high = Or(And(codes, top), shifted);
-  }
+// The float16 bits of the codes in one half of a vector.
+template <int ExponentBits, int Half>
+JQ_INLINE Ints AsFloat16(Ints codes) {
+  const Ints words = WidenInt8<Half>(codes);
+  if constexpr (ExponentBits == 5) return And(ShiftLeft(words, 8), SplatInt(0xff00ff00));
+  const Ints bits = And(ShiftLeft(words, 7), SplatInt(0xbf80bf80));
+  // Only a NaN has all ones, and so carries into the top bit of the exponent.
+  return Or(bits, And(Add(bits, SplatInt(0x00800080)), SplatInt(0x40004000)));
 }
 
-// The earlier or the later eight of 16 codes.
+// Reads two vectors' worth of codes.
 template <int ExponentBits>
-JQ_INLINE Floats LoadFloat8(const uint8_t* codes, bool is_later) {
-  Ints low, high;
-  AsFloat16<ExponentBits>(LoadHalves(codes, codes), low, high);
-  return WidenFloat16<0>(is_later ? ZipHigh<1>(low, high) : ZipLow<1>(low, high));
+JQ_INLINE void LoadFloat8(const uint8_t* codes, Floats (&values)[2]) {
+  const Ints bits = AsFloat16<ExponentBits, 0>(LoadHalf(codes));
+  values[0] = WidenFloat16<0>(bits), values[1] = WidenFloat16<1>(bits);
 }
 
 }  // namespace jaxquant::JQ_ISA

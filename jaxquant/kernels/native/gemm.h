@@ -69,7 +69,7 @@ void Gemm(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
       std::min(kMostColumns, CeilDiv(p.outer(), wanted * kStripColumns) * kStripColumns);
   const int64_t column_tasks = CeilDiv(p.outer(), columns);
 
-  ParallelFor(team, count * column_tasks, kNoWait, [&](int64_t task) {
+  ParallelFor(team, count * column_tasks, kLeave, [&](int64_t task) {
     const int64_t column = task % column_tasks * columns;
     GemmTask<Strips>(p, kernel, x, blocks[task / column_tasks], column,
                      std::min(columns, p.outer() - column));
@@ -81,7 +81,7 @@ void Gemm(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
 template <class Strips, int Steps>
 void GemmByBlock(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segment>& blocks,
                  const Workers& workers) {
-  ParallelFor(workers, blocks.size(), kNoWait, [&](int64_t task) {
+  ParallelFor(workers, blocks.size(), kLeave, [&](int64_t task) {
     const Segment& block = blocks[task];
     const Activations<Steps> x(p, kernel.order, block.first, block.rows, Workers{1, {}});
     for (int64_t column = 0; column < p.outer(); column += kMostColumns) {

@@ -3,68 +3,7 @@
 
 namespace jaxquant::JQ_ISA {
 
-// How far the prefetching runs ahead of the products: a panel, or more if panels are small.
-JQ_INLINE int64_t PrefetchDistance(int64_t stride) {
-  return std::max<int64_t>(kLanes * stride, 8 << 10);
-}
-
-// The sums of `Rows` rows of eight channels, over one span or both halves of one chunk.
-template <class Arithmetic, int Rows, class Codes>
-class SpanSums {
- public:
-  // `steps` are the chunk's activations, and `groups` its scales.
-  JQ_INLINE void AddChunk(const Codes& codes, const uint8_t* chunk, int64_t stride,
-                          const float* groups, const int32_t* steps) {
-    [[maybe_unused]] Ints narrow[kParts][Rows] = {};
-    int turns[kParts] = {};
-    const auto accumulate = [&](int step, Ints w) JQ_LAMBDA {
-      const int part = step * kParts / Arithmetic::kChunkSteps, turn = turns[part]++;
-      Unroll<Rows>([&](auto r) JQ_LAMBDA {
-        const Ints x = SplatInt(steps[r * kBlockSteps + step]);
-        Sum& sum = sums_[part][r][turn % kChains];
-        if constexpr (kRun) {
-          Ints& run = narrow[part][r];
-          run = turn % kRun ? Arithmetic::Accumulate(run, w, x) : Arithmetic::Start(w, x);
-          if (turn % kRun == kRun - 1) sum = Arithmetic::Widen(sum, run);
-        } else {
-          sum = Arithmetic::Accumulate(sum, w, x);
-        }
-      });
-    };
-    if constexpr (kScaleLast) {
-      codes.ForEachFloat(chunk, stride,
-                         [&](int k, Floats w) JQ_LAMBDA { accumulate(k, AsInts(w)); });
-    } else {
-      Arithmetic::ForEachStep(codes, chunk, stride, groups, accumulate);
-    }
-  }
-
-  JQ_INLINE void AddTo(Floats (&total)[Rows], const float* groups, const Span* spans,
-                       int64_t span_stride) const {
-    Unroll<kParts * Rows>([&](auto i) JQ_LAMBDA {
-      const int part = i / Rows, r = i % Rows;
-      const float* group = groups + part * kGroupFloats;
-      Sum sum = sums_[part][r][0];
-      Unroll<kChains - 1>([&](auto chain) JQ_LAMBDA { sum = Add(sum, sums_[part][r][chain + 1]); });
-      if constexpr (Arithmetic::kInteger) {
-        total[r] = AddSpan(total[r], sum, group, spans[part * span_stride + r]);
-      } else {
-        total[r] = kScaleLast ? MulAdd(sum, Load(group), total[r]) : Add(sum, total[r]);
-      }
-    });
-  }
-
- private:
-  using Sum = typename Arithmetic::Sum;
-  static constexpr int kParts = Codes::kParts, kRun = Arithmetic::kNarrowSteps;
-  static constexpr int kChains = CeilDiv(Arithmetic::kLatency, Rows* kParts);
-  // With no bias, the scale can wait for the end of the group.
-  static constexpr bool kScaleLast = !Arithmetic::kInteger && !Codes::kHasBias;
-
-  Sum sums_[kParts][Rows][kChains] = {};
-};
-
-// Computes `Rows` rows of eight channels.
+// Computes `Rows` rows of a panel.
 template <class Arithmetic, int Rows, class Codes>
 void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const float* groups,
                const Activations<Arithmetic::kChunkSteps>& x, int64_t row, Floats* results) {
@@ -74,7 +13,7 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
   const int64_t group_spans = kParts == 1 ? x.group_spans : 1;
   const int64_t span_stride = Arithmetic::kInteger ? x.span_stride() : 0;
   const Span* spans = Arithmetic::kInteger ? x.Spans(row, 0) : nullptr;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk) + PrefetchDistance(stride);
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk) + std::max(kLanes * stride, kStreamAhead);
   Floats total[Rows] = {};
   for (int64_t first = 0, spans_left = group_spans; first < x.chunks; first += x.kBlockChunks) {
     const int32_t* steps = x.Steps(row, first);
@@ -82,12 +21,11 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
       SpanSums<Arithmetic, Rows, Codes> sums;
       int64_t count = std::min(left, span_chunks);
       do {
-        // Eight short rows defeat the hardware prefetcher, so fetch a later panel, in order. It
-        // goes to L2, which has more requests in flight than L1.
-        Unroll<CeilDiv(kPanelChunkBytes, kCacheLine)>([&](auto line) JQ_LAMBDA {
-          Prefetch</*Locality=*/2>(nullptr, ahead + line * kCacheLine);
+        // Many short rows defeat the hardware prefetcher, so fetch a later panel, in order.
+        PrefetchToL2<kPanelChunkBytes>(nullptr, ahead);
+        sums.AddChunk(codes, chunk, stride, groups, [&](int r, int step) JQ_LAMBDA {
+          return SplatInt(steps[r * kBlockSteps + step]);
         });
-        sums.AddChunk(codes, chunk, stride, groups, steps);
         ahead += kPanelChunkBytes, chunk += Codes::kChunkBytes, steps += Arithmetic::kChunkSteps;
       } while (--count);
       sums.AddTo(total, groups, spans, span_stride);
@@ -98,41 +36,109 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
   Unroll<Rows>([&](auto r) JQ_LAMBDA { results[r] = total[r]; });
 }
 
+// One row of a panel, for codes that are faster to widen as they lie than to transpose.
+template <class Codes>
+Floats DotsAlongDepth(const Codes& codes, const uint8_t* panel, int64_t stride, const float* groups,
+                      const Activations<kChunk>& x, int64_t row) {
+  constexpr int kTogether = 4;  // Channels that share each load of x.
+  constexpr int64_t kBytes = kTogether * Codes::kChunkBytes;
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(panel) + std::max(kTogether * stride, kStreamAhead);
+  Floats totals[kLanes];
+  for (int first = 0; first < kLanes; first += kTogether) {
+    Floats total[kTogether] = {};
+    const float* scales = groups + first;
+    for (int64_t c = 0, spans_left = x.group_spans; c < x.chunks;) {
+      const auto* values = reinterpret_cast<const float*>(x.Steps(row, c));
+      Floats sums[kTogether][2] = {};
+      for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
+        PrefetchToL2<kBytes>(nullptr, ahead);
+        Unroll<kTogether * kChunkVectors / 2>([&](auto i) JQ_LAMBDA {
+          const int channel = i % kTogether, at = i / kTogether * 2 * kLanes;
+          Floats w[2];
+          codes.AlongDepth(panel + (first + channel) * stride + c * Codes::kChunkBytes, at, w);
+          Unroll<2>([&](auto half) JQ_LAMBDA {
+            Floats& sum = sums[channel][half];
+            sum = MulAdd(w[half], Load(values + at + half * kLanes), sum);
+          });
+        });
+        ahead += kBytes, values += kChunk;
+      }
+      Unroll<kTogether>([&](auto i) JQ_LAMBDA {
+        total[i] = MulAdd(Add(sums[i][0], sums[i][1]), Splat(scales[i]), total[i]);
+      });
+      if (--spans_left == 0) spans_left = x.group_spans, scales += kGroupFloats;
+    }
+    std::copy_n(total, kTogether, totals + first);
+  }
+  return SumEach(totals);
+}
+
+// Multiplies one segment of few rows, with whichever kernel suits it. `next` gives the first and
+// the end of some channels, or two equal numbers when there are no more.
+template <int Steps, class F>
+void MultiplyPanels(const Problem& p, const Kernel<Steps>& kernel, const Activations<Steps>& x,
+                    const Segment segment, F next) {
+  // A copy, since the original may share a cache line with what another thread writes.
+  const Weights w = p.w;
+  const Scales scales(w, segment.matrix, kernel.levels);
+  const Scratch<float> scratch(scales.PanelSize() + scales.StagingSize());
+  const bool streams =
+      Activations<Steps>::kInteger && segment.rows == 1 && Windows<Steps>::Serve(w);
+  Windows<Steps> windows(streams ? Windows<Steps>::Period(w) : 0);
+  if (streams) windows.Fill(w, x, segment.first, scales.Undecoded());
+  Panels panels(w, segment.matrix);
+  float *groups = scratch.data(), *results[kMostGemvRows];
+  for (int64_t r = 0; r < segment.rows; ++r) results[r] = p.result(segment.first + r);
+
+  for (int64_t channel, end; std::tie(channel, end) = next(), channel < end;) {
+    for (; channel < end; channel += kLanes) {
+      Floats totals[kMostGemvRows];
+      if (streams) {
+        const auto [own_scales, biases] = scales.DecodeChannels(channel, groups);
+        totals[0] = kernel.StreamPanel(panels.At(channel), own_scales, biases, windows);
+      } else {
+        scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
+        kernel.MultiplyPanel(panels.At(channel), groups, x, segment.first, segment.rows, totals);
+      }
+      for (int64_t r = 0; r < segment.rows; ++r) {
+        StoreUpTo(results[r] + channel, totals[r], w.channels - channel);
+      }
+    }
+  }
+}
+
 template <int Steps>
 void Gemv(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segment>& segments,
           const Activations<Steps>& x, const Workers& workers) {
+  constexpr int64_t kTaskBytes = 24 << 10;
   const Weights& w = p.w;
-  const int64_t count = segments.size();
-  // Each task starts with a wait for memory, but several for each worker even out their speeds.
-  constexpr int64_t kLeastTaskBytes = 32 << 10, kLongTaskBytes = 256 << 10;
-  const int64_t panels = CeilDiv(w.channels, kLanes), panel_bytes = kLanes * w.row_bytes();
-  const int64_t share = count * panels * panel_bytes / workers.count;
-  const int64_t task_bytes = std::clamp(kLongTaskBytes, share / 8, share / 2);
-  const int64_t task_panels = CeilDiv(std::max(kLeastTaskBytes, task_bytes), panel_bytes);
-  const int64_t tasks = CeilDiv(panels, task_panels);
+  const int64_t channels = w.channels, row_bytes = w.row_bytes();
+  const int64_t task_channels = CeilDiv(kTaskBytes, kLanes * row_bytes) * kLanes;
+  const int64_t tasks = CeilDiv(channels, task_channels), count = segments.size();
 
-  ParallelFor(workers, count * tasks, kBetweenSmallProducts, [&](int64_t task) {
-    // Copies, since the originals may share a cache line with what another thread writes.
-    const Segment segment = segments[task / tasks];
-    const int64_t matrix = segment.matrix, row = segment.first;
-    float* results[kMostGemvRows];
-    for (int64_t r = 0; r < segment.rows; ++r) results[r] = p.result(row + r);
-    const int64_t first = task % tasks * task_panels * kLanes;
-    const int64_t end = std::min(w.channels, first + task_panels * kLanes);
-    const Scales scales(w, matrix, kernel.levels);
-    const Scratch<float> scratch(scales.PanelSize() + scales.StagingSize());
-    float* groups = scratch.data();
-    Panels packed(w, matrix);
-    for (int64_t i = 0; i < PrefetchDistance(w.row_bytes()); i += kCacheLine) {
-      Prefetch</*Locality=*/2>(w.rows(matrix), first * w.row_bytes() + i);
-    }
-    for (int64_t channel = first; channel < end; channel += kLanes) {
-      scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
-      Floats total[kMostGemvRows];
-      kernel.MultiplyPanel(packed.At(channel), groups, x, row, segment.rows, total);
-      for (int64_t r = 0; r < segment.rows; ++r) {
-        StoreUpTo(results[r] + channel, total[r], w.channels - channel);
-      }
+  Afterwards afterwards = kWait;
+  if (count == 1) {
+    const int64_t matrix = segments[0].matrix,
+                  scale_bytes = w.scale_count() * SizeOf(w.scales.type);
+    afterwards.weight = w.rows(matrix);
+    ReadAhead::Record(w.rows(matrix), channels * row_bytes,
+                      static_cast<const char*>(w.scales.data) + matrix * scale_bytes, scale_bytes);
+  }
+
+  Share(workers, count * tasks, afterwards, [&](Tasks& own) {
+    for (int64_t task = own.Next(); task >= 0;) {
+      const int64_t index = task / tasks;
+      int64_t end = -1;
+      MultiplyPanels(p, kernel, x, segments[index], [&]() -> std::pair<int64_t, int64_t> {
+        if (end >= 0) task = own.Next();
+        if (task < 0 || task / tasks != index) return {0, 0};
+        const int64_t first = task % tasks * task_channels;
+        for (int64_t i = 0; first != end && i < kStreamAhead; i += kCacheLine) {
+          PrefetchToL2<kCacheLine>(w.rows(segments[index].matrix), first * row_bytes + i);
+        }
+        end = std::min(channels, first + task_channels);
+        return {first, end};
+      });
     }
   });
 }

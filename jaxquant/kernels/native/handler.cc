@@ -1,5 +1,6 @@
 // The entry points for XLA's FFI.
 #include <algorithm>
+#include <cstring>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -40,17 +41,19 @@ class OptionalOperands {
 
 ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::AnyBuffer codes,
                   ffi::AnyBuffer scales, ffi::RemainingArgs others, ffi::ResultBufferR3<ffi::F32> y,
-                  int64_t given, ffi::Span<const float> table, ffi::Span<const float> tree,
-                  float unit, int64_t bits, int64_t exponent_bits, int64_t group, int64_t block,
-                  int64_t run_length, bool transposed, bool int8, bool allow_vnni) try {
-  OptionalOperands optional(others, given);
+                  ffi::Span<const int64_t> numbers, ffi::Span<const float> table,
+                  ffi::Span<const float> tree, float unit) try {
+  Settings settings;
+  if (numbers.size() * sizeof(int64_t) != sizeof(settings)) {
+    throw std::invalid_argument("the settings are from another version; reinstall jaxquant");
+  }
+  std::memcpy(&settings, numbers.begin(), sizeof(settings));
+  OptionalOperands optional(others, settings.given);
   const auto leaf = [&] { return optional.Next<ffi::AnyBuffer>(); };
   const auto integers = [&] { return optional.Next<Integers>(); };
   // Braces evaluate their items in order.
-  const Call call{x,      codes,      scales,     leaf(),     leaf(),        leaf(),
-                  leaf(), integers(), integers(), integers(), integers(),    *y,
-                  table,  tree,       unit,       bits,       exponent_bits, group,
-                  block,  run_length, transposed, int8,       allow_vnni};
+  const Call call{x,          codes,      scales,     leaf(), leaf(), leaf(), leaf(), integers(),
+                  integers(), integers(), integers(), *y,     table,  tree,   unit,   settings};
   const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
   Run(call, {std::max<int64_t>(1, pool.num_threads()), schedule});
   return ffi::Error::Success();
@@ -74,18 +77,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantMatmul, Matmul,
                                   .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
-                                  .Attr<int64_t>("given")
+                                  .Attr<ffi::Span<const int64_t>>("settings")
                                   .Attr<ffi::Span<const float>>("table")
                                   .Attr<ffi::Span<const float>>("tree")
-                                  .Attr<float>("unit")
-                                  .Attr<int64_t>("bits")
-                                  .Attr<int64_t>("exponent_bits")
-                                  .Attr<int64_t>("group")
-                                  .Attr<int64_t>("block")
-                                  .Attr<int64_t>("run_length")
-                                  .Attr<bool>("transposed")
-                                  .Attr<bool>("int8")
-                                  .Attr<bool>("allow_vnni"));
+                                  .Attr<float>("unit"));
 
 #pragma GCC visibility pop
 

@@ -11,21 +11,23 @@
 
 namespace jaxquant {
 
-enum Instructions { kTooOld, kAvx2, kVnni, kNeon };
+// On x86, each has all of those before it.
+enum Instructions { kTooOld, kAvx2, kAvx512, kAvx512Vnni, kNeon };
 
 #if defined(__x86_64__)
 
 inline Instructions BestInstructions() {
   constexpr unsigned kFeatures = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
-  constexpr unsigned kAvx512 = bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ;
+  constexpr unsigned kWideFeatures = bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ;
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
   unsigned a, b, c, d, saved;
   if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kFeatures) != kFeatures) return kTooOld;
   asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // Which registers the system saves.
   if ((saved & kYmmState) != kYmmState) return kTooOld;
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return kTooOld;
-  const bool has_avx512 = (saved & kZmmState) == kZmmState && (b & kAvx512) == kAvx512;
-  return has_avx512 && (c & bit_AVX512VNNI) ? kVnni : kAvx2;
+  const bool has_avx512 = (saved & kZmmState) == kZmmState && (b & kWideFeatures) == kWideFeatures;
+  if (!has_avx512) return kAvx2;
+  return c & bit_AVX512VNNI ? kAvx512Vnni : kAvx512;
 }
 
 #elif defined(__APPLE__)

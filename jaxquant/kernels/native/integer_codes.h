@@ -11,8 +11,8 @@ struct IntegerCodes : CodesDefaults {
   static constexpr float kIntegerZero = kFloatZero;
   static constexpr bool kHasBias = true;
 
-  template <class F>
-  JQ_INLINE void ForEachFloat(const uint8_t* chunk, int64_t stride, F&& use) const {
+  template <class Stride, class F>
+  JQ_INLINE void ForEachFloat(const uint8_t* chunk, Stride stride, F&& use) const {
     Codes::ForEachQuad(chunk, stride, [&](auto quad, Ints levels) JQ_LAMBDA {
       Unroll<4>([&](auto byte) JQ_LAMBDA {
         use(Codes::Position(quad, byte),
@@ -40,19 +40,24 @@ struct Int4Codes : IntegerCodes<Int4Codes, 4> {
     });
   }
 
-  template <class F>
-  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+  template <class Stride, class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, Stride stride, F&& use) {
     Ints words[4];
     LoadTransposed(chunk, stride, words);
     SplitNibbles(words, use);
   }
 
-  static JQ_INLINE Ints Levels(const uint8_t* chunk, int part) {
-    return And(ShiftRight(LoadUint16(chunk), SplatInt(4 * part)), SplatInt(15));
+  // The levels from position `first` on, each in the low four bits of its lane.
+  static JQ_INLINE Ints Nibbles(const uint8_t* chunk, int first) {
+    const Ints index = ByLane([](int i) { return 0x80800100 + i % 8 * 0x0202; });
+    const Ints shifts = Add(ByLane([](int i) { return i / 8 * 4; }), SplatInt(first / 2));
+    return ShiftRight(LookUpBytes(RepeatBlock(chunk), index), shifts);
   }
 
-  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
-    return ToFloats(Levels(chunk, part));
+  JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
+    Unroll<2>([&](auto i) JQ_LAMBDA {
+      values[i] = ToFloats(And(Nibbles(chunk, first + i * kLanes), SplatInt(15)));
+    });
   }
 };
 
@@ -64,14 +69,16 @@ struct Int8Codes : IntegerCodes<Int8Codes, 8> {
 
   static constexpr int Position(int quad, int byte) { return 4 * quad + byte; }
 
-  template <class F>
-  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+  template <class Stride, class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, Stride stride, F&& use) {
     ForEachWord(chunk, stride,
                 [&](auto quad, Ints word) JQ_LAMBDA { use(quad, Xor(word, SplatByte(128))); });
   }
 
-  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
-    return ToFloats(Xor(LoadUint8(chunk + kLanes * part), SplatInt(128)));
+  JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
+    Unroll<2>([&](auto i) JQ_LAMBDA {
+      values[i] = ToFloats(Xor(LoadUint8(chunk + first + i * kLanes), SplatInt(128)));
+    });
   }
 };
 
@@ -85,8 +92,8 @@ struct PlaneCodes : IntegerCodes<PlaneCodes<Bits>, Bits> {
   static constexpr int Position(int quad, int byte) { return 8 * byte + quad; }
 
   // Byte i of the planes is a matrix of 8 x 8 bits, whose transpose holds eight levels.
-  template <class F>
-  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, int64_t stride, F&& use) {
+  template <class Stride, class F>
+  static JQ_INLINE void ForEachQuad(const uint8_t* chunk, Stride stride, F&& use) {
     Ints rows[8] = {}, words[4];
     LoadTransposed(chunk, stride, words);
     Unroll<std::min(4, Bits)>([&](auto i) JQ_LAMBDA { rows[i] = words[i]; });
@@ -110,15 +117,16 @@ struct PlaneCodes : IntegerCodes<PlaneCodes<Bits>, Bits> {
     Unroll<8>([&](auto quad) JQ_LAMBDA { use(quad, rows[quad]); });
   }
 
-  JQ_INLINE Floats AlongDepth(const uint8_t* chunk, int part) const {
-    static constexpr int32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    const Ints places = Add(LoadInts(kLaneNumbers), SplatInt(kLanes * part));
-    Ints levels = {};
-    Unroll<Bits>([&](auto i) JQ_LAMBDA {
-      const Ints plane = SplatInt(Unaligned<int32_t>(chunk + 4 * (Bits - 1 - i)));
-      levels = Or(Add(levels, levels), And(ShiftRight(plane, places), SplatInt(1)));
+  JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
+    Unroll<2>([&](auto half) JQ_LAMBDA {
+      const Ints places = Add(ByLane([](int i) { return i; }), SplatInt(first + half * kLanes));
+      Ints levels = {};
+      Unroll<Bits>([&](auto i) JQ_LAMBDA {
+        const Ints plane = SplatInt(Unaligned<int32_t>(chunk + 4 * (Bits - 1 - i)));
+        levels = Or(Add(levels, levels), And(ShiftRight(plane, places), SplatInt(1)));
+      });
+      values[half] = ToFloats(levels);
     });
-    return ToFloats(levels);
   }
 };
 

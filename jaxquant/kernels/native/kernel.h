@@ -11,20 +11,25 @@ class alignas(kCacheLine) Kernel {
  public:
   using Rows = Activations<ChunkSteps>;
 
-  // Writes total[rows] for eight channels. `groups` is as Scales::DecodePanel writes it.
+  // Writes total[rows] for a panel. `groups` is as Scales::DecodePanel writes it.
   virtual void MultiplyPanel(const uint8_t* panel, const float* groups, const Rows& x, int64_t row,
                              int64_t rows, Floats* total) const = 0;
 
-  // Writes the steps of some chunks of eight channels, to every other place of `out`.
+  // For int8 compute. See stream.h.
+  virtual Floats StreamPanel(const uint8_t* panel, const float* scales, const float* biases,
+                             const Windows<ChunkSteps>& windows) const = 0;
+
+  // Writes the steps of some chunks of a panel, to every other place of `out`.
   virtual void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
                            int64_t end_chunk, Ints* out) const = 0;
 
-  // Writes out[channels][2], for 16 weights of each channel from `column` on. `affine` is as
-  // DepthStrips has it.
+  // Writes out[channels][2], with each channel's weights from `column` on. `affine` has each
+  // vector's scale for the first channel. Biases and later scales follow, `groups` floats apart.
   virtual void DecodeAlongDepth(const uint8_t* first_row, int64_t channels, int64_t column,
-                                const float* affine, int64_t groups, Ints* out) const = 0;
+                                const float* const (&affine)[2], int64_t groups,
+                                Ints* out) const = 0;
 
-  // Adds a strip's products to sums[rows][16].
+  // Adds a strip's products to sums[rows][kStripColumns].
   virtual void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,
                         float* sums) const = 0;
 

@@ -20,9 +20,22 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
 
   void MultiplyPanel(const uint8_t* panel, const float* groups, const Rows& x, int64_t row,
                      int64_t rows, Floats* total) const override {
-    WithConstant<Codes::kGemvRows>(rows, [&](auto count) JQ_LAMBDA {
-      GemvPanel<Arithmetic, decltype(count)::value>(codes_, panel, stride_, groups, x, row, total);
-    });
+    if constexpr (Codes::kIsFasterAlongDepth && Codes::kParts == 1) {
+      *total = DotsAlongDepth(codes_, panel, stride_, groups, x, row);
+    } else {
+      WithConstant<Codes::kGemvRows>(rows, [&](auto count) JQ_LAMBDA {
+        GemvPanel<Arithmetic, decltype(count)::value>(codes_, panel, stride_, groups, x, row,
+                                                      total);
+      });
+    }
+  }
+
+  Floats StreamPanel(const uint8_t* panel, const float* scales, const float* biases,
+                     const Windows<Arithmetic::kChunkSteps>& windows) const override {
+    if constexpr (Arithmetic::kInteger) {
+      return JQ_ISA::StreamPanel<Arithmetic>(codes_, panel, scales, biases, windows);
+    }
+    return Floats{};
   }
 
   void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
@@ -41,17 +54,18 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
   }
 
   void DecodeAlongDepth(const uint8_t* first_row, int64_t channels, int64_t column,
-                        const float* affine, int64_t groups, Ints* out) const override {
+                        const float* const (&affine)[2], int64_t groups, Ints* out) const override {
     if constexpr (!Arithmetic::kInteger) {
       const Codes codes = codes_;
       const uint8_t* chunk = first_row + column / kChunk * Codes::kChunkBytes;
-      const int64_t stride = stride_, part = column % kChunk / kLanes;
+      const int64_t stride = stride_;
+      const float* const first_scales[] = {affine[0], affine[1]};
       for (int64_t i = 0; i < channels; ++i) {
-        const Floats scale = Splat(affine[2 * i * groups]),
-                     bias = Splat(affine[(2 * i + 1) * groups]);
+        Floats values[2];
+        codes.AlongDepth(chunk + i * stride, column % kChunk, values);
         Unroll<2>([&](auto half) JQ_LAMBDA {
-          const Floats values = codes.AlongDepth(chunk + i * stride, part + half);
-          out[2 * i + half] = AsInts(MulAdd(values, scale, bias));
+          const float* scale = first_scales[half] + 2 * i * groups;
+          out[2 * i + half] = AsInts(MulAdd(values[half], Splat(scale[0]), Splat(scale[groups])));
         });
       }
     }

@@ -1,4 +1,4 @@
-// Chooses a kernel for a problem. avx2.cc, vnni.cc and neon.cc each compile this for their
+// Chooses a kernel for a problem. Each instruction set has a .cc file that compiles this for its
 // instructions, into the namespace JQ_ISA. Only the code between the pragmas uses those; the
 // standard library is included before them, so that no shared inline function comes to need them.
 #pragma once
@@ -8,10 +8,25 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__clang__)
+#include <immintrin.h>
+#else
+// GCC 12 warns about the undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
 #include "problem.h"
+#include "read_ahead.h"
 
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
@@ -31,6 +46,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include JQ_VECTORS
 #include "simd.h"
 #include "float8.h"
+#include "dynamic_tree.h"
 #include "scales.h"
 #include "codes.h"
 #include "integer_codes.h"
@@ -38,6 +54,8 @@ JQ_BEGIN(JQ_FEATURES)
 #include "arithmetic.h"
 #include "rotation.h"
 #include "activations.h"
+#include "span_sums.h"
+#include "stream.h"
 #include "kernel.h"
 #include "gemv.h"
 #include "strips.h"

@@ -3,13 +3,26 @@
 import ctypes
 import functools
 import importlib.util
+from typing import NamedTuple
 
 import jax
 
 TARGET = "jaxquant_matmul"
+INSTRUCTIONS = (None, "AVX2", "AVX-512", "AVX-512 VNNI", "NEON")  # As in instructions.h.
 
 
-_INSTRUCTIONS = (None, "AVX2", "AVX-512 VNNI", "NEON")  # As in instructions.h.
+class Settings(NamedTuple):
+    """As in call.h."""
+
+    given: int
+    bits: int
+    exponent_bits: int
+    group: int
+    block: int
+    run_length: int
+    instructions: int
+    transposed: bool
+    int8: bool
 
 
 def load_failure() -> str | None:
@@ -32,7 +45,7 @@ def _load() -> tuple[str | None, str | None]:
         )
     try:
         library = ctypes.CDLL(spec.origin)
-        if not (best := _INSTRUCTIONS[library.JaxquantInstructions()]):
+        if not (best := INSTRUCTIONS[library.JaxquantInstructions()]):
             return None, "this CPU lacks AVX2, FMA or F16C, or on Arm the dot-product instructions"
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.JaxquantMatmul), "cpu")
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:

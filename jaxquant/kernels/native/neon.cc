@@ -1,6 +1,5 @@
 // The kernels for a 64-bit Arm CPU with the dot-product instructions.
 #ifdef __aarch64__
-#include <arm_neon.h>
 #define JQ_ISA neon
 #define JQ_VECTORS "neon.h"
 #ifdef __clang__

@@ -1,7 +1,9 @@
-// Vectors of eight 32-bit lanes, as pairs of NEON registers. x86.h explains the names.
+// Vectors of eight 32-bit lanes, as pairs of NEON registers. avx2.h explains the names.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
+
+constexpr int kLanes = 8;
 
 struct Floats {
   float32x4_t low, high;
@@ -28,17 +30,14 @@ JQ_INLINE Ints Pair(Register low, Register high) {
   return {int32x4_t(low), int32x4_t(high)};
 }
 
-JQ_INLINE Ints LoadHalves(const void* low, const void* high) {
-  return Pair(vld1q_u8(static_cast<const uint8_t*>(low)),
-              vld1q_u8(static_cast<const uint8_t*>(high)));
+JQ_INLINE Ints LoadBlocks(const uint8_t* p, int64_t stride) {
+  return Pair(vld1q_u8(p), vld1q_u8(p + stride));
 }
+JQ_INLINE Ints RepeatBlock(const void* p) { return LoadBlocks(static_cast<const uint8_t*>(p), 0); }
+JQ_INLINE Ints LoadHalf(const void* p) { return RepeatBlock(p); }
 
 JQ_INLINE Ints SplatInt(int32_t value) { return {vdupq_n_s32(value), vdupq_n_s32(value)}; }
-JQ_INLINE Ints LoadInts(const void* p) { return LoadHalves(p, static_cast<const char*>(p) + 16); }
-JQ_INLINE void StoreInts(void* p, Ints v) {
-  vst1q_u8(static_cast<uint8_t*>(p), AsBytes(v.low));
-  vst1q_u8(static_cast<uint8_t*>(p) + 16, AsBytes(v.high));
-}
+JQ_INLINE Ints LoadInts(const void* p) { return LoadBlocks(static_cast<const uint8_t*>(p), 16); }
 JQ_INLINE int32_t FirstLane(Ints v) { return vgetq_lane_s32(v.low, 0); }
 JQ_INLINE Ints Add(Ints a, Ints b) {
   return Pair(uint32x4_t(a.low) + uint32x4_t(b.low), uint32x4_t(a.high) + uint32x4_t(b.high));
@@ -69,7 +68,7 @@ JQ_INLINE Ints WidenUint16(uint16x8_t v) {
 JQ_INLINE Ints LoadUint8(const void* p) {
   return WidenUint16(vmovl_u8(vld1_u8(static_cast<const uint8_t*>(p))));
 }
-JQ_INLINE Ints LoadUint16(const void* p) { return WidenUint16(uint16x8_t(LoadHalves(p, p).low)); }
+JQ_INLINE Ints LoadUint16(const void* p) { return WidenUint16(uint16x8_t(LoadHalf(p).low)); }
 
 template <int Half>
 JQ_INLINE Floats WidenFloat16(Ints v) {
@@ -77,7 +76,11 @@ JQ_INLINE Floats WidenFloat16(Ints v) {
   return {vcvt_f32_f16(vget_low_f16(values)), vcvt_high_f32_f16(values)};
 }
 
-JQ_INLINE Floats LoadFloat16(const void* p) { return WidenFloat16<0>(LoadHalves(p, p)); }
+template <int Half>
+JQ_INLINE Ints WidenInt8(Ints v) {
+  const int8x16_t bytes = int8x16_t(Half ? v.high : v.low);
+  return Pair(vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes));
+}
 
 JQ_INLINE Floats LoadFirst(const float* p, int count) {
   float lanes[8] = {};
@@ -96,11 +99,22 @@ JQ_INLINE Ints LookUpBytes(Ints table, Ints index) {
               vqtbl1q_u8(AsBytes(table.high), AsBytes(index.high)));
 }
 
-JQ_INLINE Floats LookUpFloats(Floats low, Floats high, Ints index) {
-  const uint8x16x4_t table{
-      {uint8x16_t(low.low), uint8x16_t(low.high), uint8x16_t(high.low), uint8x16_t(high.high)}};
-  return AsFloats(Pair(vqtbl4q_u8(table, AsBytes(index.low * 0x04040404 + 0x03020100)),
-                       vqtbl4q_u8(table, AsBytes(index.high * 0x04040404 + 0x03020100))));
+// The numbers of the bytes of the floats that `index` takes from a table of `count`.
+JQ_INLINE uint8x16_t BytesOfFloats(int32x4_t index, int count) {
+  return AsBytes((index & (count - 1)) * 0x04040404 + 0x03020100);
+}
+
+JQ_INLINE Floats LookUpFloats(const Floats (&table)[1], Ints index) {
+  const uint8x16x2_t bytes{{uint8x16_t(table[0].low), uint8x16_t(table[0].high)}};
+  return AsFloats(Pair(vqtbl2q_u8(bytes, BytesOfFloats(index.low, 8)),
+                       vqtbl2q_u8(bytes, BytesOfFloats(index.high, 8))));
+}
+
+JQ_INLINE Floats LookUpFloats(const Floats (&table)[2], Ints index) {
+  const uint8x16x4_t bytes{{uint8x16_t(table[0].low), uint8x16_t(table[0].high),
+                            uint8x16_t(table[1].low), uint8x16_t(table[1].high)}};
+  return AsFloats(Pair(vqtbl4q_u8(bytes, BytesOfFloats(index.low, 16)),
+                       vqtbl4q_u8(bytes, BytesOfFloats(index.high, 16))));
 }
 
 template <int ItemBytes, bool IsHigh>
@@ -129,7 +143,7 @@ JQ_INLINE Ints ZipHigh(Ints a, Ints b) {
   return {Zip<ItemBytes, true>(a.low, b.low), Zip<ItemBytes, true>(a.high, b.high)};
 }
 
-JQ_INLINE Ints ZipHalves(Ints v) { return {vzip1q_s32(v.low, v.high), vzip2q_s32(v.low, v.high)}; }
+JQ_INLINE Ints ZipBlocks(Ints v) { return {vzip1q_s32(v.low, v.high), vzip2q_s32(v.low, v.high)}; }
 
 template <int Apart>
 JQ_INLINE Ints SwapLanes(Ints v) {

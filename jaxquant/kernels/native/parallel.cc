@@ -7,31 +7,86 @@
 #include <mutex>
 #include <new>
 #include <thread>
+#include <utility>
 #include <vector>
+
+#include "read_ahead.h"
 
 namespace jaxquant {
 namespace {
 
-struct Job {
-  Job(int64_t count, const std::function<void(int64_t)>& task, Patience wait)
-      : tasks(count), run(task), patience(wait) {}
+constexpr std::chrono::microseconds kPatience{150};
 
-  // A helper may come after the job is over. It then claims nothing, and never touches `run`.
-  void Work() {
-    for (int64_t i; (i = claimed++) < tasks; ++finished) {
-      try {
-        run(i);
-      } catch (const std::bad_alloc&) {
-        out_of_memory = true;
-      }
+class Job {
+ public:
+  Job(int64_t tasks, int64_t workers, Afterwards then, const std::function<void(Tasks&)>& work)
+      : afterwards(then), runs_(workers), work_(work), unfinished_(tasks) {
+    for (int64_t i = 0; i < workers; ++i) {
+      runs_[i].next = tasks * i / workers;
+      runs_[i].end = tasks * (i + 1) / workers;
     }
   }
 
-  const int64_t tasks;
-  const std::function<void(int64_t)>& run;
-  const Patience patience;
-  std::atomic<int64_t> claimed{0}, finished{0};
+  // A helper may come after the job is over. It then claims nothing, and never touches `work_`.
+  void Work(int64_t worker) {
+    while (IsOpen()) {  // Again only if it ran out of memory.
+      Claims claims(*this, worker);
+      if (!claims.count) return;
+      try {
+        work_(claims);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+      unfinished_ -= claims.count;
+    }
+  }
+
+  bool IsOpen() const {
+    return std::any_of(runs_.begin(), runs_.end(), [](const Run& r) { return r.next < r.end; });
+  }
+  bool IsOver() const { return unfinished_ == 0; }
+  int64_t workers() const { return runs_.size(); }
+
+  const Afterwards afterwards;
   std::atomic<bool> out_of_memory{false};
+
+ private:
+  struct Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+    char to_a_cache_line[48];
+  };
+
+  // It claims its first task at once, which keeps the job from ending.
+  struct Claims final : Tasks {
+    Claims(Job& of, int64_t own) : job(of), worker(own), first(Claim()) {}
+
+    int64_t Next() override { return first >= 0 ? std::exchange(first, -1) : Claim(); }
+
+    int64_t Claim() {
+      for (int64_t i = 0; i < job.workers(); ++i) {
+        Run& run = job.runs_[(worker + i) % job.workers()];
+        if (run.next >= run.end) continue;
+        if (const int64_t task = run.next++; task < run.end) return ++count, task;
+      }
+      return -1;
+    }
+
+    Job& job;
+    int64_t worker, count = 0, first;
+  };
+
+  std::vector<Run> runs_;
+  const std::function<void(Tasks&)>& work_;
+  std::atomic<int64_t> unfinished_;
+};
+
+// For a job that the caller does alone.
+struct AllTasks final : Tasks {
+  explicit AllTasks(int64_t tasks) : end(tasks) {}
+  int64_t Next() override { return next < end ? next++ : -1; }
+
+  int64_t next = 0, end;
 };
 
 // A mutex would put a thread to sleep, which is what the board is there to avoid.
@@ -55,10 +110,10 @@ class Board {
       jobs_.push_back(job);
     }
     ++posted_;
-    for (int64_t n = helpers_; n < std::min(workers.count, job->tasks) - 1; ++n) {
+    for (int64_t n = helpers_; n < job->workers() - 1; ++n) {
       ++helpers_;
       try {
-        workers.schedule([this] { Help(); });
+        workers.schedule([this, n] { Help(n + 1); });
       } catch (const std::bad_alloc&) {
         --helpers_;  // The caller does its share.
       }
@@ -76,22 +131,25 @@ class Board {
   std::shared_ptr<Job> OpenJob() {
     const std::lock_guard lock(lock_);
     for (const auto& job : jobs_) {
-      if (job->claimed < job->tasks) return job;
+      if (job->IsOpen()) return job;
     }
     return nullptr;
   }
 
-  void Help() {
+  void Help(int64_t worker) {
     // One that comes too late for its job is the one that most needs to stay for the next.
-    Patience patience = kBetweenSmallProducts;
+    bool waits = true;
+    ReadAhead read_ahead(nullptr, 0, 1);
     for (uint64_t seen = 0; seen != posted_;) {
       seen = posted_;
       while (const auto job = OpenJob()) {
-        job->Work();
-        patience = job->patience;
+        job->Work(worker);
+        waits = job->afterwards.waits;
+        read_ahead = ReadAhead(job->afterwards.weight, worker % job->workers(), job->workers());
       }
-      const auto deadline = Clock::now() + patience;
-      while (seen == posted_ && Clock::now() < deadline) std::this_thread::yield();
+      const auto deadline = Clock::now() + kPatience;
+      while (waits && seen == posted_ && read_ahead.Step()) continue;
+      while (waits && seen == posted_ && Clock::now() < deadline) std::this_thread::yield();
     }
     --helpers_;
   }
@@ -104,19 +162,19 @@ class Board {
 
 }  // namespace
 
-void ParallelFor(const Workers& workers, int64_t tasks, Patience patience,
-                 const std::function<void(int64_t)>& task) {
+void Share(const Workers& workers, int64_t tasks, Afterwards afterwards,
+           const std::function<void(Tasks&)>& work) {
   if (workers.count <= 1 || tasks <= 1) {
-    for (int64_t i = 0; i < tasks; ++i) task(i);
-    return;
+    AllTasks all(tasks);
+    return work(all);
   }
   static Board& board = *new Board;  // Never destroyed, since a helper may outlast `main`.
-  const auto job = std::make_shared<Job>(tasks, task, patience);
+  const auto job = std::make_shared<Job>(tasks, std::min(workers.count, tasks), afterwards, work);
   board.Post(job, workers);
   // The caller works too and waits only for tasks that are running, so a busy pool cannot block it.
-  job->Work();
+  job->Work(0);
   board.Withdraw(job);
-  while (job->finished < tasks) std::this_thread::yield();
+  while (!job->IsOver()) std::this_thread::yield();
   if (job->out_of_memory) throw std::bad_alloc();
 }
 

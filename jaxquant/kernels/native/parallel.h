@@ -1,7 +1,6 @@
 // Sharing tasks between the calling thread and XLA's thread pool.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -12,13 +11,34 @@ struct Workers {
   std::function<void(std::function<void()>)> schedule;
 };
 
-// How long a helper waits for another job before it gives its thread back to XLA. Waking a thread
-// can take 40 us, which is longer than a whole product of a small model.
-using Patience = std::chrono::microseconds;
-constexpr Patience kBetweenSmallProducts{150}, kNoWait{0};
+// What a helper does when a job is over.
+struct Afterwards {
+  // Whether it waits a moment for another job before it gives its thread back to XLA. Waking a
+  // thread can take 40 us, which is longer than a whole product of a small model.
+  bool waits;
+  const void* weight;  // If not null, it meanwhile fetches the weights that followed this one.
+};
 
-// Runs task(0) to task(tasks - 1) and waits for them. Throws std::bad_alloc if a task did.
-void ParallelFor(const Workers& workers, int64_t tasks, Patience patience,
-                 const std::function<void(int64_t)>& task);
+constexpr Afterwards kWait{true, nullptr}, kLeave{false, nullptr};
+
+// One worker's tasks. It gets a run of consecutive ones, so that it reads memory in one stream,
+// and then helps with the runs of the others.
+class Tasks {
+ public:
+  // Returns -1 when there are none left.
+  virtual int64_t Next() = 0;
+};
+
+// Calls `work` on some threads, which share the tasks 0 to tasks - 1, and waits for them. Throws
+// std::bad_alloc if one of them did.
+void Share(const Workers& workers, int64_t tasks, Afterwards afterwards,
+           const std::function<void(Tasks&)>& work);
+
+template <class F>
+void ParallelFor(const Workers& workers, int64_t tasks, Afterwards afterwards, const F& task) {
+  Share(workers, tasks, afterwards, [&](Tasks& own) {
+    for (int64_t i; (i = own.Next()) >= 0;) task(i);
+  });
+}
 
 }  // namespace jaxquant

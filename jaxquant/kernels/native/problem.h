@@ -16,6 +16,10 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 enum class Type { kAbsent, kByte, kFloat32, kBFloat16, kFloat16 };
 
+constexpr int64_t SizeOf(Type type) {
+  return type == Type::kFloat32 ? 4 : type == Type::kByte ? 1 : 2;
+}
+
 struct Values {
   const void* data;
   Type type;
@@ -51,6 +55,7 @@ struct Weights {
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
   int64_t group_chunks() const { return CeilDiv(group, kChunk); }
   int parts() const { return groups > 1 && group < kChunk ? 2 : 1; }  // The groups in a chunk.
+  int64_t scale_count() const { return per_tensor ? 1 : channels * groups; }  // Of one matrix.
   int64_t chunk_bytes() const { return kChunk * bits / 8; }
   int64_t row_bytes() const { return chunks() * chunk_bytes(); }
   int64_t rotated_depth() const { return CeilDiv(depth, kRotationBlock) * kRotationBlock; }
@@ -97,10 +102,13 @@ struct Problem {
 namespace avx2 {
 void Matmul(const Problem& problem, const Workers& workers);
 }
+namespace avx512 {
+void Matmul(const Problem& problem, const Workers& workers);
+}
 namespace neon {
 void Matmul(const Problem& problem, const Workers& workers);
 }
-namespace vnni {
+namespace avx512_vnni {
 void Matmul(const Problem& problem, const Workers& workers);
 }
 

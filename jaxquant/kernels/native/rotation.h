@@ -3,13 +3,13 @@
 
 namespace jaxquant::JQ_ISA {
 
-// The three steps of a Hadamard transform that stay within one vector.
+// The steps of a Hadamard transform that stay within one vector.
+template <int Apart = 1>
 JQ_INLINE Floats MixLanes(Floats v) {
-  static constexpr float kSigns[3][kLanes] = {
-      {1, -1, 1, -1, 1, -1, 1, -1}, {1, 1, -1, -1, 1, 1, -1, -1}, {1, 1, 1, 1, -1, -1, -1, -1}};
-  v = MulAdd(v, Load(kSigns[0]), AsFloats(SwapLanes<1>(AsInts(v))));
-  v = MulAdd(v, Load(kSigns[1]), AsFloats(SwapLanes<2>(AsInts(v))));
-  return MulAdd(v, Load(kSigns[2]), AsFloats(SwapLanes<4>(AsInts(v))));
+  const Floats signs = ToFloats(ByLane([](int i) { return i & Apart ? -1 : 1; }));
+  v = MulAdd(v, signs, AsFloats(SwapLanes<Apart>(AsInts(v))));
+  if constexpr (2 * Apart < kLanes) return MixLanes<2 * Apart>(v);
+  return v;
 }
 
 JQ_INLINE void RotateBlock(const float* x, const uint16_t* scales, float* out) {
@@ -19,7 +19,7 @@ JQ_INLINE void RotateBlock(const float* x, const uint16_t* scales, float* out) {
     const Floats scale = Mul(LoadBFloat16(scales + i * kLanes), Splat(0.125f));
     v[i] = MixLanes(Mul(Load(x + i * kLanes), scale));
   });
-  Unroll<3>([&](auto step) JQ_LAMBDA {
+  Unroll<__builtin_ctz(kVectors)>([&](auto step) JQ_LAMBDA {
     Unroll<kVectors>([&](auto i) JQ_LAMBDA {
       constexpr int kApart = 1 << decltype(step)::value;
       if constexpr (!(decltype(i)::value & kApart)) {

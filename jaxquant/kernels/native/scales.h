@@ -13,8 +13,8 @@ struct Levels {
   float unit;
 };
 
-// The eight values from `index` on, as floats.
-JQ_INLINE Floats LoadEight(Values v, int64_t index) {
+// The kLanes values from `index` on, as floats.
+JQ_INLINE Floats LoadVector(Values v, int64_t index) {
   const auto* halves = static_cast<const uint16_t*>(v.data);
   switch (v.type) {
     case Type::kByte:
@@ -44,7 +44,7 @@ JQ_INLINE float LoadOne(Values v, int64_t index) {
 
 JQ_INLINE void LoadRange(Values v, int64_t first, int64_t count, float* out) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) Store(out + i, LoadEight(v, first + i));
+  for (; i + kLanes <= count; i += kLanes) Store(out + i, LoadVector(v, first + i));
   for (; i < count; ++i) out[i] = LoadOne(v, first + i);
 }
 
@@ -54,10 +54,11 @@ class Scales {
   Scales(const Weights& w, int64_t matrix, Levels levels)
       : w_(w),
         matrix_(matrix),
-        count_(w.per_tensor ? 1 : w.channels * w.groups),
+        count_(w.scale_count()),
         zero_(levels.zero),
         lowered_by_(levels.lowered_by),
-        unit_(w.unit * levels.unit) {}
+        unit_(w.unit * levels.unit),
+        tree_(w.centre ? w.tree : nullptr) {}
 
   void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
@@ -70,7 +71,25 @@ class Scales {
     }
   }
 
-  // Writes [groups][scale or bias][kLanes] for the eight channels from `channel` on, with zeros
+  // What DecodeChannels leaves to its caller.
+  Levels Undecoded() const {
+    return has_offsets() ? Levels{0, lowered_by_, 1} : Levels{zero_, lowered_by_, unit_};
+  }
+
+  // The scales of a panel in their stored order, and the biases if the format has offsets. `out`
+  // holds StagingSize() floats.
+  std::pair<const float*, const float*> DecodeChannels(int64_t channel, float* out) const {
+    if (!has_offsets()) return {Stage(w_.scales, channel, out), nullptr};
+    const int64_t count = std::min<int64_t>(w_.channels - channel, kLanes) * w_.groups;
+    const int64_t size = StagingSize() / 2;
+    FetchAhead(w_.scales, channel);
+    FetchAhead(w_.offsets, channel);
+    Decode(channel * w_.groups, count, out, out + size);
+    for (float* values : {out, out + size}) std::fill(values + count, values + size, 0.0f);
+    return {out, out + size};
+  }
+
+  // Writes [groups][scale or bias][kLanes] for the channels from `channel` on, with zeros
   // for those past the last. `staging` holds StagingSize() floats.
   void DecodePanel(int64_t channel, float* staging, float* out) const {
     const int64_t groups = w_.groups, stride = groups * sizeof(float);
@@ -96,11 +115,13 @@ class Scales {
     if (w_.parts() == 2 && groups % 2) std::fill_n(out + groups * kGroupFloats, kGroupFloats, 0.0f);
   }
 
-  // The transposition works on four groups at a time, so both buffers have some spare.
-  int64_t StagingSize() const { return 2 * (kLanes * w_.groups + 4); }
+  // Readers take several groups at a time, so both buffers have some spare.
+  int64_t StagingSize() const { return 2 * (kLanes * w_.groups + kSpare); }
   int64_t PanelSize() const { return CeilDiv(w_.groups, 4) * 4 * kGroupFloats; }
 
  private:
+  static constexpr int kSpare = 2 * kLanes;
+
   bool has_offsets() const { return w_.offsets.type != Type::kAbsent; }
 
   // `values` is the scales or the offsets.
@@ -115,19 +136,24 @@ class Scales {
     std::fill(out + stored, out + count, out[0]);
   }
 
-  // One panel's values as floats, with at least four more after them. Most need no copy.
+  JQ_INLINE void FetchAhead(const Values& values, int64_t channel) const {
+    const int64_t whole = kLanes * w_.groups, later = channel * w_.groups + 2 * whole;
+    const int64_t size = SizeOf(values.type);
+    for (int64_t ahead = 0; ahead < whole * size; ahead += kCacheLine) {
+      PrefetchToL2<kCacheLine>(values.data, (matrix_ * count_ + later) * size + ahead);
+    }
+  }
+
+  // One panel's values as floats, with kSpare more after them. Most need no copy.
   JQ_INLINE const float* Stage(const Values& values, int64_t channel, float* staging) const {
     const int64_t first = channel * w_.groups, whole = kLanes * w_.groups;
-    const int64_t size = values.type == Type::kFloat32 ? 4 : values.type == Type::kByte ? 1 : 2;
-    for (int64_t ahead = 0; ahead < whole * size; ahead += kCacheLine) {
-      Prefetch(values.data, (matrix_ * count_ + first + 2 * whole) * size + ahead);
-    }
-    if (values.type == Type::kFloat32 && first + whole + 4 <= count_) {
+    FetchAhead(values, channel);
+    if (values.type == Type::kFloat32 && first + whole + kSpare <= count_) {
       return static_cast<const float*>(values.data) + matrix_ * count_ + first;
     }
     const int64_t count = std::clamp<int64_t>(w_.channels - channel, 0, kLanes) * w_.groups;
     if (count) Read(values, first, count, staging);
-    std::fill(staging + count, staging + whole + 4, 0.0f);
+    std::fill(staging + count, staging + whole + kSpare, 0.0f);
     return staging;
   }
 
@@ -135,13 +161,14 @@ class Scales {
   // and else E8M0. Returns how many it has done.
   JQ_INLINE int64_t DecodeFloat8(const uint8_t* codes, int64_t count, float unit,
                                  float* out) const {
-    if (w_.centre) return 0;
-    const int64_t whole = count / 16 * 16;
-    for (int64_t i = 0; i < whole; i += 16) {
+    const int64_t whole = count / (2 * kLanes) * (2 * kLanes);
+    for (int64_t i = 0; i < whole; i += 2 * kLanes) {
       if (w_.block_scales.data) {
+        Floats values[2];
+        LoadFloat8<4>(codes + i, values);
         Unroll<2>([&](auto half) JQ_LAMBDA {
-          const Floats values = Mul(LoadFloat8<4>(codes + i, half), Splat(kFloat8Unit<4>));
-          Store(out + i + half * kLanes, Mul(values, Splat(unit)));
+          Store(out + i + half * kLanes,
+                Mul(Mul(values[half], Splat(kFloat8Unit<4>)), Splat(unit)));
         });
       } else {
         Unroll<2>([&](auto half) JQ_LAMBDA {
@@ -153,21 +180,37 @@ class Scales {
     return whole;
   }
 
+  JQ_INLINE void DecodeTree(const uint8_t* codes, int64_t count, float unit, float* out) const {
+    const DynamicTree tree = tree_;
+    const Floats units = Splat(unit), centre = Splat(w_.centre[matrix_]);
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) Store(out + i, MulAdd(tree(codes + i), units, centre));
+    if (i == count) return;
+    uint8_t last[kLanes] = {};
+    std::memcpy(last, codes + i, count - i);
+    StoreUpTo(out + i, MulAdd(tree(last), units, centre), count - i);
+  }
+
   void DecodeBytes(int64_t first, int64_t count, float* __restrict out) const {
     const uint8_t* codes = static_cast<const uint8_t*>(w_.scales.data) + matrix_ * count_ + first;
     const int64_t first_block = matrix_ * CeilDiv(count_, w_.block);
-    const float centre = w_.centre ? w_.centre[matrix_] : 0;
     for (int64_t i = 0, block = first / w_.block; i < count; ++block) {
       const float unit = w_.block_scales.data ? LoadOne(w_.block_scales, first_block + block) : 1;
       const int64_t end = std::min(count, (block + 1) * w_.block - first);
-      i += DecodeFloat8(codes + i, end - i, unit, out + i);
-      for (; i < end; ++i) out[i] = __builtin_fmaf(w_.tree[codes[i]], unit, centre);
+      if (w_.centre) {
+        DecodeTree(codes + i, end - i, unit, out + i);
+        i = end;
+      } else {
+        i += DecodeFloat8(codes + i, end - i, unit, out + i);
+        for (; i < end; ++i) out[i] = w_.tree[codes[i]] * unit;
+      }
     }
   }
 
   const Weights& w_;
   const int64_t matrix_, count_;
   const float zero_, lowered_by_, unit_;
+  const DynamicTree tree_;
 };
 
 }  // namespace jaxquant::JQ_ISA

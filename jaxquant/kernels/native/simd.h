@@ -3,7 +3,8 @@
 
 namespace jaxquant::JQ_ISA {
 
-constexpr int kLanes = 8;
+constexpr int kBlocks = kLanes / 4;
+constexpr int kChunkVectors = kChunk / kLanes;
 constexpr int kCacheLine = 64;
 
 // Calls f(0) to f(N - 1), each index a compile-time constant.
@@ -32,6 +33,13 @@ JQ_INLINE void Prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
 }
 
+// L2 has more requests in flight than L1, so this is the faster way to stream from memory.
+template <int Bytes>
+JQ_INLINE void PrefetchToL2(const void* base, int64_t offset) {
+  Unroll<CeilDiv(Bytes, kCacheLine)>(
+      [&](auto line) JQ_LAMBDA { Prefetch<2>(base, offset + line * kCacheLine); });
+}
+
 template <class T>
 JQ_INLINE T Unaligned(const void* p) {
   T value;
@@ -40,15 +48,51 @@ JQ_INLINE T Unaligned(const void* p) {
 }
 
 JQ_INLINE Ints SplatByte(uint8_t byte) { return SplatInt(byte * 0x01010101u); }
+JQ_INLINE Floats LoadFloat16(const void* p) { return WidenFloat16<0>(LoadHalf(p)); }
 JQ_INLINE Floats LoadBFloat16(const void* p) { return AsFloats(ShiftLeft(LoadUint16(p), 16)); }
 
 JQ_INLINE float FloatOfBits(uint32_t bits) { return Unaligned<float>(&bits); }
 
-// Reads four 32-bit words from each of eight rows. Lane r of words[j] is word j of row r.
-JQ_INLINE void LoadTransposed(const void* first, int64_t stride, Ints (&words)[4]) {
+// A constant whose lane i is f(i).
+template <class F>
+JQ_INLINE Ints ByLane(F f) {
+  int32_t lanes[kLanes];
+  Unroll<kLanes>([&](auto i) JQ_LAMBDA { lanes[i] = f(i); });
+  return LoadInts(lanes);
+}
+
+// Combines all the lanes, and gives the result in each.
+template <int Apart = kLanes / 2, class F>
+JQ_INLINE Ints Reduce(Ints v, F combine) {
+  v = combine(v, SwapLanes<Apart>(v));
+  if constexpr (Apart > 1) return Reduce<Apart / 2>(v, combine);
+  return v;
+}
+
+// In place of a stride, for chunks of `Bytes` bytes that follow each other. They are dealt to the
+// lanes in the order that takes the fewest loads.
+template <int Bytes>
+struct ConsecutiveChunks {
+  static constexpr int ChunkOfLane(int lane) { return lane % 4 * kBlocks + lane / 4; }
+};
+
+// Block b holds 16 bytes of the row that belongs to lane 4 * b + r.
+JQ_INLINE Ints LoadRows(const uint8_t* first, int64_t stride, int r) {
+  return LoadBlocks(first + r * stride, 4 * stride);
+}
+
+template <int Bytes>
+JQ_INLINE Ints LoadRows(const uint8_t* first, ConsecutiveChunks<Bytes>, int r) {
+  first += r * kBlocks * Bytes;
+  return Bytes == 16 ? LoadInts(first) : LoadBlocks(first, Bytes);
+}
+
+// Reads four 32-bit words from each of kLanes rows. Lane r of words[j] is word j of row r.
+template <class Stride>
+JQ_INLINE void LoadTransposed(const void* first, Stride stride, Ints (&words)[4]) {
   const auto* p = static_cast<const uint8_t*>(first);
   Ints rows[4];
-  Unroll<4>([&](auto r) JQ_LAMBDA { rows[r] = LoadHalves(p + r * stride, p + (r + 4) * stride); });
+  Unroll<4>([&](auto r) JQ_LAMBDA { rows[r] = LoadRows(p, stride, r); });
   const Ints a = ZipLow<4>(rows[0], rows[1]), b = ZipLow<4>(rows[2], rows[3]);
   const Ints c = ZipHigh<4>(rows[0], rows[1]), d = ZipHigh<4>(rows[2], rows[3]);
   words[0] = ZipLow<8>(a, b);
@@ -57,14 +101,35 @@ JQ_INLINE void LoadTransposed(const void* first, int64_t stride, Ints (&words)[4
   words[3] = ZipHigh<8>(c, d);
 }
 
+// Lane i is the sum of all the lanes of v[i].
+JQ_INLINE Floats SumEach(const Floats (&v)[kLanes]) {
+  const auto merge = [&](auto bytes, Floats a, Floats b) JQ_LAMBDA {
+    constexpr int kBytes = decltype(bytes)::value;
+    return Add(AsFloats(ZipLow<kBytes>(AsInts(a), AsInts(b))),
+               AsFloats(ZipHigh<kBytes>(AsInts(a), AsInts(b))));
+  };
+  constexpr std::integral_constant<int, 4> kOne;
+  constexpr std::integral_constant<int, 8> kTwo;
+  Floats fours[kBlocks], total = {};  // Each block has a part of the sums of four vectors.
+  Unroll<kBlocks>([&](auto i) JQ_LAMBDA {
+    const Floats* own = v + 4 * i;
+    fours[i] = merge(kTwo, merge(kOne, own[0], own[1]), merge(kOne, own[2], own[3]));
+  });
+  Unroll<kBlocks>([&](auto b) JQ_LAMBDA {
+    const auto* block = reinterpret_cast<const uint8_t*>(fours) + 16 * b;
+    total = Add(total, AsFloats(LoadBlocks(block, sizeof(Floats))));
+  });
+  return total;
+}
+
 // Rearranges the bytes within each 32-bit lane. An index of -1 gives a zero byte.
 template <int B0, int B1, int B2, int B3>
 JQ_INLINE Ints ShuffleLaneBytes(Ints v) {
   constexpr auto byte = [](int index) { return index < 0 ? 0x80u : unsigned(index); };
   constexpr unsigned a = byte(B0) | byte(B1) << 8 | byte(B2) << 16 | byte(B3) << 24;
   constexpr unsigned b = a + 0x04040404, c = a + 0x08080808, d = a + 0x0c0c0c0c;
-  static constexpr uint32_t kIndex[] = {a, b, c, d, a, b, c, d};
-  return LookUpBytes(v, LoadInts(kIndex));
+  static constexpr uint32_t kIndex[] = {a, b, c, d};
+  return LookUpBytes(v, RepeatBlock(kIndex));
 }
 
 // Sees a lane as fields of `Bits` bits. This is the mask of every other field, from the lowest.
@@ -81,7 +146,7 @@ JQ_INLINE void TradeFields(Ints& a, Ints& b) {
   b = Xor(b, difference);
 }
 
-// Writes the first `count` lanes, or all eight if there is room for more.
+// Writes the first `count` lanes, or all of them if there is room for more.
 JQ_INLINE void StoreUpTo(float* out, Floats v, int64_t count) {
   if (count >= kLanes) return Store(out, v);
   float lanes[kLanes];
@@ -93,15 +158,25 @@ JQ_INLINE void StoreUpTo(float* out, Floats v, int64_t count) {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count)
-      : block_(count ? new char[count * sizeof(T) + kCacheLine - 1] : nullptr),
-        data_(reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_.get()) + kCacheLine - 1) /
-                                   kCacheLine * kCacheLine)) {}
+  explicit Scratch(int64_t count) {
+    const size_t bytes = count * sizeof(T);
+    if (bytes > sizeof(small_)) large_.reset(new char[bytes + kCacheLine - 1]);
+    const auto start = reinterpret_cast<uintptr_t>(large_ ? large_.get() : small_);
+    data_ = reinterpret_cast<T*>((start + kCacheLine - 1) / kCacheLine * kCacheLine);
+  }
+  Scratch(Scratch&&) = delete;
+
   T* data() const { return data_; }
 
  private:
-  std::unique_ptr<char[]> block_;
+  std::unique_ptr<char[]> large_;
   T* data_;
+  // For a small product, `new` is a large cost. But only its memory shows an overrun.
+#ifdef __SANITIZE_ADDRESS__
+  alignas(kCacheLine) char small_[1];
+#else
+  alignas(kCacheLine) char small_[10 << 10];
+#endif
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -1,5 +1,5 @@
-// Decodes strips for the GEMM: one block of the inner axis by 16 columns, as [step][2] vectors.
-// Each class serves the columns [first, first + count) of one matrix.
+// Decodes strips for the GEMM: one block of the inner axis by two vectors of columns, as [step][2]
+// vectors. Each class serves the columns [first, first + count) of one matrix.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
@@ -90,7 +90,7 @@ class DepthStrips {
     const int64_t share = CeilDiv(kBlockSteps, strips_), bytes = w_.chunk_bytes();
     const int64_t offset = (end_chunk * kChunk + strip * share) * w_.row_bytes();
     return {rows_, offset + first_ / kChunk * bytes, w_.row_bytes(), share,
-            CeilDiv(strips_, 2) * bytes};
+            CeilDiv(strips_ * kStripColumns, kChunk) * bytes};
   }
 
   // The strips of a block must be decoded in order, since the first decodes the block's scales.
@@ -104,8 +104,11 @@ class DepthStrips {
       scales_.Decode((first + i) * w_.groups + first_group_, groups_, scale, scale + groups_);
     }
     const int64_t column = first_ + strip * kStripColumns;
-    affine += GroupOf(column) - first_group_;
-    kernel_.DecodeAlongDepth(rows_ + first * stride, channels, column, affine, groups_, out);
+    const auto group = [&](int64_t at) {
+      return std::min(GroupOf(at) - first_group_, groups_ - 1);
+    };
+    const float* const halves[] = {affine + group(column), affine + group(column + kLanes)};
+    kernel_.DecodeAlongDepth(rows_ + first * stride, channels, column, halves, groups_, out);
     std::fill(out + 2 * channels, out + 2 * steps, Ints{});
   }
 

@@ -3,7 +3,7 @@
 
 namespace jaxquant::JQ_ISA {
 
-// Adds the products of `Steps` steps to a tile of Rows x 16.
+// Adds the products of `Steps` steps to a tile of Rows x 2 vectors.
 template <class Arithmetic, int Steps, int Rows, class Sum>
 JQ_INLINE void Accumulate(const Ints* w, const int32_t* x, Sum (&sums)[Rows][2]) {
   constexpr int kUnrolled = Arithmetic::kUnrolledSteps;
@@ -46,7 +46,7 @@ JQ_INLINE void AccumulateNarrow(const Ints* w, const int32_t* x, Ints (&sums)[Ro
   });
 }
 
-// One decoded strip: chunks [first_chunk, end_chunk) of 16 columns.
+// One decoded strip: chunks [first_chunk, end_chunk) of kStripColumns columns.
 struct Strip {
   const Ints* steps;
   int64_t first_chunk, end_chunk;
@@ -56,7 +56,7 @@ struct Strip {
   Lookahead next;
 };
 
-// Adds one strip's products to tile[Rows][16].
+// Adds one strip's products to tile[Rows][kStripColumns].
 template <int Rows>
 void AddFloatTile(Strip& strip, const Activations<kChunk>& x, int64_t row, float* tile) {
   Floats sums[Rows][2];

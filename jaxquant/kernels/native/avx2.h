@@ -1,8 +1,10 @@
-// Vectors of eight 32-bit lanes, in AVX2. neon.h has the same names, which are explained here.
-// A "half" is 128 bits of a vector.
+// Vectors of eight 32-bit lanes, in AVX2. avx512.h and neon.h have the same names, which are
+// explained here. A "block" is 128 bits of a vector.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
+
+constexpr int kLanes = 8;
 
 using Floats = __m256;
 using Ints = __m256i;
@@ -17,7 +19,6 @@ JQ_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a
 
 JQ_INLINE Ints SplatInt(int32_t value) { return _mm256_set1_epi32(value); }
 JQ_INLINE Ints LoadInts(const void* p) { return _mm256_loadu_si256(static_cast<const Ints*>(p)); }
-JQ_INLINE void StoreInts(void* p, Ints v) { _mm256_storeu_si256(static_cast<Ints*>(p), v); }
 JQ_INLINE int32_t FirstLane(Ints v) { return _mm_cvtsi128_si32(_mm256_castsi256_si128(v)); }
 JQ_INLINE Ints Add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 JQ_INLINE Ints Max(Ints a, Ints b) { return _mm256_max_epi32(a, b); }
@@ -33,20 +34,24 @@ JQ_INLINE Ints AsInts(Floats v) { return _mm256_castps_si256(v); }
 JQ_INLINE Floats ToFloats(Ints v) { return _mm256_cvtepi32_ps(v); }
 JQ_INLINE Ints RoundToInts(Floats v) { return _mm256_cvtps_epi32(v); }
 
-JQ_INLINE __m128i LoadHalf(const void* p) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(p));
+JQ_INLINE __m128i Load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+
+// The same 16 bytes in every block.
+JQ_INLINE Ints RepeatBlock(const void* p) { return _mm256_broadcastsi128_si256(Load128(p)); }
+
+// Block b is read from p + b * stride.
+JQ_INLINE Ints LoadBlocks(const uint8_t* p, int64_t stride) {
+  return _mm256_set_m128i(Load128(p + stride), Load128(p));
 }
 
-JQ_INLINE Ints LoadHalves(const void* low, const void* high) {
-  return _mm256_set_m128i(LoadHalf(high), LoadHalf(low));
-}
+// Reads only the first half of a vector. The second may hold anything.
+JQ_INLINE Ints LoadHalf(const void* p) { return _mm256_castsi128_si256(Load128(p)); }
 
-// These read eight values, one for each lane.
+// These read one value for each lane.
 JQ_INLINE Ints LoadUint8(const void* p) {
   return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
 }
-JQ_INLINE Ints LoadUint16(const void* p) { return _mm256_cvtepu16_epi32(LoadHalf(p)); }
-JQ_INLINE Floats LoadFloat16(const void* p) { return _mm256_cvtph_ps(LoadHalf(p)); }
+JQ_INLINE Ints LoadUint16(const void* p) { return _mm256_cvtepu16_epi32(Load128(p)); }
 
 // Reads only the first `count` floats. The other lanes are zero.
 JQ_INLINE Floats LoadFirst(const float* p, int count) {
@@ -54,29 +59,45 @@ JQ_INLINE Floats LoadFirst(const float* p, int count) {
   return _mm256_maskload_ps(p, _mm256_cmpgt_epi32(SplatInt(count), lanes));
 }
 
-// The eight float16 values in one half.
 template <int Half>
-JQ_INLINE Floats WidenFloat16(Ints v) {
-  return _mm256_cvtph_ps(Half ? _mm256_extracti128_si256(v, 1) : _mm256_castsi256_si128(v));
+JQ_INLINE __m128i HalfOf(Ints v) {
+  return Half ? _mm256_extracti128_si256(v, 1) : _mm256_castsi256_si128(v);
 }
 
-// The 32 lanes in order, as bytes. Each must fit in one.
+// The float16 values in one half of a vector.
+template <int Half>
+JQ_INLINE Floats WidenFloat16(Ints v) {
+  return _mm256_cvtph_ps(HalfOf<Half>(v));
+}
+
+// The signed bytes in one half, as 16-bit integers.
+template <int Half>
+JQ_INLINE Ints WidenInt8(Ints v) {
+  return _mm256_cvtepi8_epi16(HalfOf<Half>(v));
+}
+
+// The 32 lanes in order, as the first 32 bytes. Each must fit in one.
 JQ_INLINE Ints NarrowToBytes(const Ints (&v)[4]) {
   const Ints mixed =
       _mm256_packs_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
   return _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-// Each byte of `index` takes one of the 16 in its half of `table`. From 128 on it gives zero.
+// Each byte of `index` takes one of the 16 in its block of `table`. From 128 on it gives zero.
 JQ_INLINE Ints LookUpBytes(Ints table, Ints index) { return _mm256_shuffle_epi8(table, index); }
 
-// Each lane of `index` takes one of the 16 floats.
-JQ_INLINE Floats LookUpFloats(Floats low, Floats high, Ints index) {
-  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, index),
-                          _mm256_permutevar8x32_ps(high, index), AsFloats(ShiftLeft(index, 28)));
+// Each lane of `index` takes one of the table's floats. Its higher bits are ignored.
+JQ_INLINE Floats LookUpFloats(const Floats (&table)[1], Ints index) {
+  return _mm256_permutevar8x32_ps(table[0], index);
 }
 
-// Within each half, alternates the items of `a` and `b`: the earlier ones, or the later.
+JQ_INLINE Floats LookUpFloats(const Floats (&table)[2], Ints index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], index),
+                          _mm256_permutevar8x32_ps(table[1], index),
+                          AsFloats(ShiftLeft(index, 28)));
+}
+
+// Within each block, alternates the items of `a` and `b`: the earlier ones, or the later.
 template <int ItemBytes>
 JQ_INLINE Ints ZipLow(Ints a, Ints b) {
   if constexpr (ItemBytes == 1) return _mm256_unpacklo_epi8(a, b);
@@ -91,31 +112,21 @@ JQ_INLINE Ints ZipHigh(Ints a, Ints b) {
   return ItemBytes == 4 ? _mm256_unpackhi_epi32(a, b) : _mm256_unpackhi_epi64(a, b);
 }
 
-// Alternates the lanes of the two halves.
-JQ_INLINE Ints ZipHalves(Ints v) {
+// The first lane of every block, then the second of every block, and so on.
+JQ_INLINE Ints ZipBlocks(Ints v) {
   return _mm256_permutevar8x32_epi32(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-// Lane i takes lane i ^ Apart, which is 1, 2 or 4.
+// Lane i takes lane i ^ Apart, which is a power of two.
 template <int Apart>
 JQ_INLINE Ints SwapLanes(Ints v) {
   if constexpr (Apart == 4) return _mm256_permute2x128_si256(v, v, 1);
   return _mm256_shuffle_epi32(v, Apart == 1 ? 0xb1 : 0x4e);
 }
 
-// Whether AddDots reads `w` as signed.
+// Whether AddDots, which adds to each lane the four products of the bytes of `w` and the signed
+// bytes of `x`, reads `w` as signed. AVX2 has no such instruction, and uses the functions below.
 constexpr bool kDotsAreSigned = false;
-
-#if JQ_HAS_DOTS
-
-// Adds to each lane the four products of the bytes of `w` and the signed bytes of `x`.
-JQ_INLINE Ints AddDots(Ints sum, Ints w, Ints x) {
-  // Given the intrinsic, GCC copies each sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
-}
-
-#else
 
 // Stops the compiler from reordering a chain of sums, which would spill the accumulators.
 JQ_INLINE Ints KeptInRegister(Ints v) {
@@ -134,13 +145,5 @@ JQ_INLINE Ints AddWordPairs(Ints sum, Ints w, Ints x) {
 }
 
 JQ_INLINE Ints BytePairs(Ints w, Ints x) { return _mm256_maddubs_epi16(w, x); }
-
-// The 16 signed bytes in one half, as 16-bit integers.
-template <int Half>
-JQ_INLINE Ints WidenInt8(Ints v) {
-  return _mm256_cvtepi8_epi16(Half ? _mm256_extracti128_si256(v, 1) : _mm256_castsi256_si128(v));
-}
-
-#endif
 
 }  // namespace jaxquant::JQ_ISA

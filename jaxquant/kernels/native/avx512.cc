@@ -1,0 +1,8 @@
+// The kernels for a CPU with AVX-512 but no byte dot product, such as a Skylake Xeon.
+#ifdef __x86_64__
+#define JQ_ISA avx512
+#define JQ_VECTORS "avx512.h"
+#define JQ_FEATURES "avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq"
+#define JQ_HAS_DOTS 0
+#include "kernels.h"
+#endif
