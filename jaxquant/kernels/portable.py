@@ -176,7 +176,8 @@ def _gemv(x: jax.Array, q: QArray) -> jax.Array:
     run = math.gcd(group, depth)  # The inner loop, which is faster the longer it is.
     planes = unpack_planes(q.codes, element)
     x = x.reshape(len(x), -1, len(planes), CHUNK // len(planes)).transpose(2, 0, 1, 3)
-    x = x.reshape(len(planes), x.shape[1], 1, -1)
+    # Fused with the loop below, the transpose would be a gather for every channel.
+    x = lax.optimization_barrier(x.reshape(len(planes), x.shape[1], 1, -1))
 
     def by_run(a: jax.Array) -> jax.Array:
         return a.reshape(*a.shape[:-1], -1, run // len(planes))

@@ -21,8 +21,8 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
       SpanSums<Arithmetic, Rows, Codes> sums;
       int64_t count = std::min(left, span_chunks);
       do {
-        // Many short rows defeat the hardware prefetcher, so fetch a later panel, in order.
-        PrefetchToL2<kPanelChunkBytes>(nullptr, ahead);
+        // Many short rows defeat the hardware prefetcher, so fetch a later panel.
+        FetchInStreams<kPanelChunkBytes>(ahead);
         sums.AddChunk(codes, chunk, stride, groups, [&](int r, int step) JQ_LAMBDA {
           return SplatInt(steps[r * kBlockSteps + step]);
         });
@@ -51,7 +51,7 @@ Floats DotsAlongDepth(const Codes& codes, const uint8_t* panel, int64_t stride, 
       const auto* values = reinterpret_cast<const float*>(x.Steps(row, c));
       Floats sums[kTogether][2] = {};
       for (const int64_t end = std::min(x.chunks, c + x.span_chunks); c < end; ++c) {
-        PrefetchToL2<kBytes>(nullptr, ahead);
+        FetchInStreams<kBytes>(ahead);
         Unroll<kTogether * kChunkVectors / 2>([&](auto i) JQ_LAMBDA {
           const int channel = i % kTogether, at = i / kTogether * 2 * kLanes;
           Floats w[2];
@@ -133,9 +133,7 @@ void Gemv(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
         if (end >= 0) task = own.Next();
         if (task < 0 || task / tasks != index) return {0, 0};
         const int64_t first = task % tasks * task_channels;
-        for (int64_t i = 0; first != end && i < kStreamAhead; i += kCacheLine) {
-          PrefetchToL2<kCacheLine>(w.rows(segments[index].matrix), first * row_bytes + i);
-        }
+        if (first != end) FetchStart(w.rows(segments[index].matrix) + first * row_bytes);
         end = std::min(channels, first + task_channels);
         return {first, end};
       });

@@ -3,8 +3,32 @@
 
 namespace jaxquant::JQ_ISA {
 
-// How many bytes the prefetching runs ahead of the products, at least.
-constexpr int64_t kStreamAhead = 8 << 10;
+// Memory is read faster from several pages at once than from one. So while a kernel works through
+// one run of so many pages, it fetches the next run, a piece from each page in turn.
+constexpr uintptr_t kPageBytes = 4 << 10, kStreams = 4;
+constexpr int64_t kStreamAhead = kStreams * kPageBytes;
+
+// Called for every `Bytes` of some memory in order, this fetches all of it.
+template <int Bytes>
+JQ_INLINE void FetchInStreams(uintptr_t address) {
+  constexpr uintptr_t kPiece = std::clamp(Bytes & -Bytes, kCacheLine, 4 * kCacheLine);
+  Unroll<CeilDiv(Bytes, kPiece)>([&](auto i) JQ_LAMBDA {
+    const uintptr_t place = address + i * kPiece, turn = place % kStreamAhead / kPiece;
+    const uintptr_t run = place - place % kStreamAhead;
+    PrefetchToL2<kPiece>(nullptr, run + turn % kStreams * kPageBytes + turn / kStreams * kPiece);
+  });
+}
+
+// Fetches what a kernel that starts at `codes` would take to be on its way already.
+inline void FetchStart(const uint8_t* codes) {
+  const uintptr_t start = uintptr_t(codes), in_run = start % kStreamAhead;
+  for (uintptr_t i = in_run; i < kStreamAhead; i += kCacheLine) {
+    PrefetchToL2<kCacheLine>(nullptr, start - in_run + i);
+  }
+  for (uintptr_t i = 0; i < in_run; i += 4 * kCacheLine) {
+    FetchInStreams<4 * kCacheLine>(start - in_run + kStreamAhead + i);
+  }
+}
 
 // The sums of `Rows` rows of a panel, over one span or both halves of one chunk.
 template <class Arithmetic, int Rows, class Codes, int Latency = Arithmetic::kLatency>

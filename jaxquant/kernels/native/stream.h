@@ -108,7 +108,7 @@ Floats StreamPanel(const Codes& codes, const uint8_t* chunk, const float* scales
   int64_t group = 0;
   for (Floats* channel = channels; channel < channels + kLanes;) {
     for (const auto& window : windows) {
-      PrefetchToL2<kLanes * Codes::kChunkBytes>(chunk, kStreamAhead);
+      FetchInStreams<kLanes * Codes::kChunkBytes>(uintptr_t(chunk) + kStreamAhead);
       SpanSums<Arithmetic, 1, Codes, /*Latency=*/2> sums;
       sums.AddChunk(codes, chunk, ConsecutiveChunks<Codes::kChunkBytes>(), nullptr,
                     [&](int, int step) JQ_LAMBDA { return window.steps[step]; });
