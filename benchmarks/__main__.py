@@ -33,7 +33,7 @@ add = parser.add_argument
 add("--only", choices=PARTS, help="run just this part")
 add("--text", type=pathlib.Path, help="a megabyte of text or more, to train and calibrate on")
 add("--held-out", type=pathlib.Path, help="other text, on which to measure accuracy")
-add("--gguf", type=pathlib.Path, help="SmolLM2-135M in Q4_0, to time llama.cpp beside the model")
+add("--gguf", type=pathlib.Path, help="SmolLM2-135M in Q4_0 for llama.cpp, if not the default")
 add("--peers", type=pathlib.Path, help="a folder of SmolLM2-135M as GGUF and bitsandbytes have it")
 add("--images", type=pathlib.Path, help="a folder of some thirty photographs")
 add("--speech", type=pathlib.Path, help="a folder of WAV files, each with its words in a .txt file")

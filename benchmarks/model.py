@@ -1,12 +1,8 @@
 """SmolLM2-135M through `quantized`, beside the same model in float32."""
 
 import functools
-import json
-import os
 import pathlib
-import shutil
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +11,7 @@ import jax
 import numpy as np
 
 import jaxquant as jq
+from benchmarks import llama_cpp
 from jaxquant.examples import checkpoint, llama, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -42,20 +39,6 @@ def compiled(
     return functools.partial(jitted.func.lower(model.params, *args).compile(), model.params, *args)
 
 
-def llama_cpp(gguf: pathlib.Path, samples: list[list[float]]) -> Callable[[], None]:
-    """Each run adds llama.cpp's own times to `samples`: for the prompt, and for decoding."""
-    if not (program := shutil.which("llama-bench")):
-        raise SystemExit("--gguf needs llama.cpp's llama-bench on PATH.")
-    sizes = ["-p", LONG_PROMPT, "-n", TOKENS, "-t", len(os.sched_getaffinity(0)), "-r", 1]
-
-    def run() -> None:
-        command = [program, "-m", gguf, "-o", "json", *map(str, sizes)]
-        output = subprocess.run(command, capture_output=True, check=True).stdout
-        samples.append([test["avg_ns"] / 1e9 for test in json.loads(output)])
-
-    return run
-
-
 def main(gguf: pathlib.Path | None) -> None:
     config, params = checkpoint.load(checkpoint.locate(MODEL))
     apply = functools.partial(llama.logits, config=config)
@@ -81,9 +64,11 @@ def main(gguf: pathlib.Path | None) -> None:
             decode,
         ]
         compiling.append(seconds)
+    gguf = gguf or llama_cpp.write_q4_0(config, params)
     peer: list[list[float]] = []
-    times = measure.median_seconds([*runs, *([llama_cpp(gguf, peer)] if gguf else [])], ROUNDS)
-    reading, decoding = times[: len(runs) : 2], times[1 : len(runs) : 2]
+    runs.append(lambda: peer.append(llama_cpp.seconds(gguf, "-p", LONG_PROMPT, "-n", TOKENS)))
+    times = measure.median_seconds(runs, ROUNDS)[:-1]
+    reading, decoding = times[::2], times[1::2]
 
     def speeds(read: float, decode: float) -> str:
         return f"{decoding[0] / decode:.2f}x | {reading[0] / read:.2f}x"
@@ -97,6 +82,5 @@ def main(gguf: pathlib.Path | None) -> None:
             rates = TOKENS / decoding[0], LONG_PROMPT / reading[0]
             figures = "{:.0f} tokens/s | {:.0f} tokens/s | {:.1f} s".format(*rates, compiling[0])
         print(f"| {name} | {size:.1f} MB | {figures} | {quantizing[i]} |")
-    if gguf:
-        medians = map(statistics.median, zip(*peer[1:], strict=True))
-        print(f"| llama.cpp | {gguf.stat().st_size / 1e6:.1f} MB | {speeds(*medians)} | | |")
+    medians = map(statistics.median, zip(*peer[1:], strict=True))
+    print(f"| llama.cpp, Q4_0 | {gguf.stat().st_size / 1e6:.1f} MB | {speeds(*medians)} | | |")

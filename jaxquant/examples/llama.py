@@ -60,7 +60,7 @@ def decode(
     def advance(state: tuple[jax.Array, Cache], offset: jax.Array) -> tuple[Any, jax.Array]:
         token, cache = state
         scores, cache = step(params, token[:, None], cache, position + offset, config)
-        token = scores.argmax(-1).astype(token.dtype)
+        token = _likeliest(scores).astype(token.dtype)
         return (token, cache), token
 
     return lax.scan(advance, (token, cache), jnp.arange(count))[1].T
@@ -79,6 +79,12 @@ def sample(
 
     cache = empty_cache(config, len(first), count)
     return lax.scan(advance, (first, cache), jnp.arange(count))[1].T
+
+
+def _likeliest(scores: jax.Array) -> jax.Array:
+    """`argmax`, as two reductions that XLA:CPU vectorizes."""
+    ids = jnp.arange(scores.shape[-1], dtype=jnp.float32)[None]
+    return jnp.where(scores == scores.max(-1, keepdims=True), ids, ids[0, -1]).min(-1)
 
 
 def _hidden(
