@@ -15,6 +15,8 @@ PARTS = {
     "bandwidth": (),
     "sweep": (),
     "model": ("gguf",),
+    "cache": (),
+    "cache_accuracy": ("held_out",),
     "stacks": (),
     "uses": (),
     "fsdp": (),

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -70,11 +71,11 @@ def write_q4_0(config: llama.Config, params: llama.Params) -> Path:
     return path
 
 
-def seconds(model: Path, *options: object) -> list[float]:
-    """The time of each test that `options` ask `llama-bench` for, by its own clock."""
+def seconds(model: Path, *options: object, repeats: int = 1) -> list[float]:
+    """The median time of each test that `options` ask `llama-bench` for, by its own clock."""
     threads = len(os.sched_getaffinity(0))
-    output = _run(program(), "-m", model, "-o", "json", "-t", threads, "-r", 1, *options)
-    return [test["avg_ns"] / 1e9 for test in json.loads(output)]
+    output = _run(program(), "-m", model, "-o", "json", "-t", threads, "-r", repeats, *options)
+    return [statistics.median(test["samples_ns"]) / 1e9 for test in json.loads(output)]
 
 
 def _run(*command: object) -> str:

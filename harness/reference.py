@@ -162,11 +162,17 @@ def rotation_of(depth):
     return matrix
 
 
+def input_scales_of(q, depth):
+    if q.input_scales is None:
+        return np.array([-1.0 if 0x9E3779B97F4A7C15 >> k % 64 & 1 else 1.0 for k in range(depth)])
+    return f64(q.input_scales)[..., :depth]
+
+
 def decode(q, table=None):
     rows = _stored_rows(q, table)
     if q.format.rotate:
         depth = rows.shape[-1]
-        rows = rows @ rotation_of(depth) * f64(q.input_scales)[..., :depth]
+        rows = rows @ rotation_of(depth) * input_scales_of(q, depth)
     return _to_shape(rows, q)
 
 
@@ -183,7 +189,7 @@ def _stored_rows(q, table):
 def int8_product(x, q):
     """`x[M, K] @ q[K, N]` under int8 compute. The codes of x are defined in float32."""
     if q.format.rotate:
-        x = f64(x) * f64(q.input_scales)[:, : x.shape[-1]] @ rotation_of(x.shape[-1])
+        x = f64(x) * input_scales_of(q, x.shape[-1]) @ rotation_of(x.shape[-1])
     x, groups = np.asarray(x).astype(np.float32), group_of(q, x.shape[-1])
     rounded = np.zeros(x.shape)
     for group in np.unique(groups):

@@ -8,7 +8,7 @@ from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.fake_quantize import fake_quantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.quantize import quantize
+from jaxquant.formats.quantize import quantize, zeros_like
 from jaxquant.formats.sharding import shardings
 from jaxquant.io import load, save
 from jaxquant.ops.brgemm import brgemm
@@ -40,4 +40,5 @@ __all__ = [
     "report",
     "save",
     "shardings",
+    "zeros_like",
 ]

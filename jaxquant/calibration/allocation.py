@@ -15,7 +15,7 @@ from jaxquant.formats.format import Format, group_length
 from jaxquant.formats.gptq import ordered_factor
 from jaxquant.formats.levels import nearest_weights
 from jaxquant.formats.packing import merge_groups, split_groups
-from jaxquant.formats.quantize import quantize
+from jaxquant.formats.quantize import quantize_anywhere
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments
 from jaxquant.kernels.device import current_device
 from jaxquant.kernels.native import library
@@ -64,7 +64,9 @@ def sizes_of(leaf: Leaf) -> list[Option]:
 
 @functools.lru_cache(1024)
 def _nbytes(shape: tuple[int, ...], dtype: np.dtype, use: tuple, fmt: Format) -> int:
-    run = functools.partial(quantize, format=fmt, axis=use[0], batch_dims=use[1])
+    run = functools.partial(
+        quantize_anywhere, format=fmt, axis=use[0], batch_dims=use[1], method="absmax"
+    )
     return jax.eval_shape(run, jax.ShapeDtypeStruct(shape, dtype)).nbytes
 
 

@@ -17,9 +17,8 @@ from jaxquant.formats.rearrange import Selector
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
 from jaxquant.transform.interpreter import evaluate
-from jaxquant.transform.rules import LOOKUP
 from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import Structure, Weight, static
+from jaxquant.transform.weight import LOOKUP, Structure, Weight, static
 
 
 class Use(NamedTuple):

@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             offset=options.offset,
             double_quant=options.double_quant,
         )
+        cache_formats = measure.cache_formats(options.cache) if options.cache else None
         folder = checkpoint.locate(options.model)
         config, params = checkpoint.load(folder)
         loaded = _quantized_weights(params["layers"])
@@ -66,9 +67,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
 
     element = str(fmt.element) if loaded or given else "compressed"
+    wrap = functools.partial(jq.quantized, compute=compute)
     models = {
         "float32": measure.Model(config, params),
-        element: measure.Model(config, qparams, functools.partial(jq.quantized, compute=compute)),
+        element: measure.Model(config, qparams, wrap, cache_formats),
     }
     decoders = []
     for name, model in models.items():
@@ -143,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--method", choices=["absmax", "search", "gptq"], help="how to round (absmax)")
     add("--calibration", type=Path, help="a UTF-8 file, which gptq needs and search can use")
     add("--compute", choices=["int8", "float"], default="int8", help="arithmetic (%(default)s)")
+    add("--cache", help="an element for the KV cache, or int8,int4 for keys and values (float32)")
     add("--prompt", default="The best way to learn a new language is", help="the text to continue")
     add("--tokens", type=positive, default=64, help="how many to generate (%(default)s)")
     add("--text", type=Path, help="a UTF-8 file on which to measure perplexity")

@@ -35,6 +35,11 @@ def logits(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
     """The logits after each of `tokens[batch, length]`."""
     batch, length = tokens.shape
     cache = empty_cache(config, batch, length, params["norm"].dtype)
+    return logits_with_cache(params, tokens, cache, config)
+
+
+def logits_with_cache(params: Params, tokens: jax.Array, cache: Cache, config: Config) -> jax.Array:
+    """`logits`, with the keys and values kept in this empty cache."""
     return _unembed(params, _hidden(params, tokens, cache, 0, config)[0], config)
 
 

@@ -11,24 +11,56 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxquant as jq
 from jaxquant.examples import llama
+from jaxquant.formats.rows import why_rows_share
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     config: llama.Config
     params: llama.Params
-    wrap: Callable[[Any], Any] = lambda fn: fn  # What makes a function accept `params`.
+    wrap: Callable[..., Any] = lambda fn: fn  # What makes a function accept `params`.
+    # Of the keys and of the values. `wrap` must then take `state_argnums`, as `quantized` does.
+    cache_formats: tuple[jq.Format, jq.Format] | None = None
 
     def jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """If the cache is quantized, `fn` must take it after the parameters and the tokens."""
         bound = functools.partial(fn, config=self.config, **options)
-        return functools.partial(jax.jit(self.wrap(bound)), self.params)
+        wrapped = self.wrap(bound, state_argnums=2) if self.cache_formats else self.wrap(bound)
+        return functools.partial(jax.jit(wrapped), self.params)
+
+    def empty_cache(self, batch: int, length: int) -> Any:
+        make = functools.partial(llama.empty_cache, self.config, batch, length)
+        if not self.cache_formats:
+            return make()
+        of_keys, of_values = self.cache_formats
+        return [
+            (jq.zeros_like(keys, of_keys, axis=1), jq.zeros_like(values, of_values, axis=2))
+            for keys, values in jax.eval_shape(make)
+        ]
+
+    def logits(self, windows: np.ndarray) -> Iterable[jax.Array]:
+        """For each of `windows[count, length]`, as `[1, length, vocabulary]`."""
+        if not self.cache_formats:
+            return map(self.jit(llama.logits), windows[:, None])
+        run, cache = self.jit(llama.logits_with_cache), self.empty_cache(1, windows.shape[1])
+        return (run(window, cache) for window in windows[:, None])
+
+
+def cache_formats(names: str) -> tuple[jq.Format, jq.Format]:
+    """From `"int8"`, or from `"int8,int4"` for keys and values that differ. Both are rotated."""
+    of_keys, _, of_values = names.partition(",")
+    formats = jq.Format(of_keys, rotate=True), jq.Format(of_values or of_keys, rotate=True)
+    for fmt in formats:
+        if reason := why_rows_share(jq.zeros_like(np.zeros(1, np.float32), fmt)):
+            raise ValueError(f"A cache cannot be in {fmt.element}: {reason}.")
+    return formats
 
 
 def decoder(model: Model, prompt: Sequence[int], count: int) -> Callable[[], np.ndarray]:
     """Reads the prompt. Returns a function that decodes the next `count` tokens, greedily."""
-    tokens = jnp.array([prompt])
-    cache = llama.empty_cache(model.config, 1, len(prompt) + count)
+    tokens, cache = jnp.array([prompt]), model.empty_cache(1, len(prompt) + count)
     if len(prompt) > 1:
         _, cache = model.jit(llama.step)(tokens[:, :-1], cache, 0)
     decode = model.jit(llama.decode, count=count)
@@ -60,8 +92,7 @@ class Accuracy:
 
 def compare(reference: Model, model: Model, windows: np.ndarray) -> Accuracy:
     """Scores both on each token but the first of `windows[count, length]`."""
-    expected, found = (map(m.jit(llama.logits), windows[:, None]) for m in (reference, model))
-    return score(expected, found, windows)
+    return score(reference.logits(windows), model.logits(windows), windows)
 
 
 def score(

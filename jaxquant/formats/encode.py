@@ -15,7 +15,13 @@ from jaxquant.formats.gptq import compensated_levels
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.packing import merge_groups, pack, resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray, stack_ndim
-from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments, with_rotation
+from jaxquant.formats.rotation import (
+    BLOCK,
+    choose_input_scales,
+    hadamard,
+    rotated_moments,
+    with_rotation,
+)
 from jaxquant.formats.scales import (
     decode_scales,
     double_quantize,
@@ -85,7 +91,10 @@ def _encode_rotated(
     else:
         statistics, method = Statistics(even), "absmax" if method == "absmax" else "search"
     input_scales = lax.expand_dims(input_scales, range(batch_dims, rows.ndim - 1))
-    stored = hadamard(rows.astype(jnp.float32) / input_scales)
+    scaled = rows.astype(jnp.float32) / input_scales
+    # A sum over a block must not overflow, or a finite row would decode as NaN.
+    largest = float(jnp.finfo(jnp.float32).max) / BLOCK
+    stored = hadamard(jnp.where(jnp.isinf(rows), scaled, jnp.clip(scaled, -largest, largest)))
     q = encode_rows(stored, statistics, dataclasses.replace(fmt, rotate=False), layout, method)
     return with_rotation(q, input_scales, rows.dtype)
 

@@ -166,7 +166,10 @@ class RotatedQArray(QArray):
     """
 
     # [*stack, *ones, depth], padded to whole blocks. `T` can make a stack axis a channel axis.
-    input_scales: jax.Array
+    # None stands for the fixed signs. A cache would otherwise hold them for every token.
+    input_scales: jax.Array | None
+    # With None, the depth unless it is whole blocks. It shows up a shard that cuts a block.
+    uneven_depth: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 def _check_mapped_axis(q: QArray) -> None:

@@ -18,11 +18,16 @@ from jaxquant.formats.format import (
 )
 from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.rotation import with_fixed_signs
 from jaxquant.formats.sharding import (
+    fitted_shardings,
     in_device_memory,
     keep_sharding,
+    known_sharding,
     typed_like,
+    warn_if_replicated,
 )
+from jaxquant.formats.trees import Shape
 
 UNCALIBRATED_METHODS = ("absmax", "search")
 
@@ -55,7 +60,55 @@ def quantize(
       ((256, 8), 0, 4.5)
     """
     check_method(method, UNCALIBRATED_METHODS)
-    return keep_sharding("w", quantize_anywhere(w, format, axis, batch_dims, method), w)
+    q = with_fixed_signs(quantize_anywhere(w, format, axis, batch_dims, method))
+    return keep_sharding("w", q, w)
+
+
+def zeros_like(
+    a: ArrayLike | jax.ShapeDtypeStruct,
+    format: Format | str,
+    *,
+    axis: int | Sequence[int] | None = None,
+    batch_dims: int | None = None,
+) -> QArray:
+    """Returns what `quantize` makes of zeros like `a`, without ever holding them as floats.
+
+    Args:
+      a: an array, or its type from `jax.eval_shape`. The result is sharded as it is.
+      format: as in `quantize`.
+      axis: as in `quantize`.
+      batch_dims: as in `quantize`.
+
+    Example:
+      >>> keys = jax.ShapeDtypeStruct((2, 4096, 64), jnp.float32)
+      >>> jq.zeros_like(keys, "int8", axis=-1).bits_per_weight
+      8.5
+    """
+    if isinstance(a, QArray) or not hasattr(a, "shape"):
+        raise TypeError(f"a must be a float array or a ShapeDtypeStruct, not {type(a).__name__}.")
+    dtype = float_dtype("a.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(a)))
+    axes = _checked_axes(axis, a.shape)
+    options = as_format(format), axes, _checked_batch_dims(batch_dims, axes, a.shape)
+    zeros = functools.partial(_zeros, a.shape, dtype, *options)
+    sharding = known_sharding(a)
+    if sharding is None:
+        return zeros()
+    types = jax.eval_shape(zeros)
+    warn_if_replicated("a", types, sharding.spec, sharding.mesh.shape, stacklevel=2)
+    return jax.jit(zeros, out_shardings=fitted_shardings(types, sharding))()
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _zeros(shape: Shape, dtype: np.dtype, fmt: Format, axes: Shape, batch_dims: int) -> QArray:
+    def of_shape(shape: Sequence[int]) -> QArray:
+        return quantize(jnp.zeros(shape, dtype), fmt, axis=axes, batch_dims=batch_dims)
+
+    def repeated(leaf: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
+        is_whole_row = leaf.shape[-1] == whole.shape[-1]  # Not so for blocks of scales.
+        return jnp.broadcast_to(leaf if is_whole_row else leaf[..., :1], whole.shape)
+
+    channel = of_shape([size if axis in axes else 1 for axis, size in enumerate(shape)])
+    return jax.tree.map(repeated, channel, jax.eval_shape(lambda: of_shape(shape)))
 
 
 def quantize_anywhere(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxquant.formats.qarray import (
     kept_axes,
     stack_ndim,
 )
+from jaxquant.formats.rotation import with_input_scales
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
 
@@ -56,8 +58,8 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
     at, stack = kept_axes(q).index(axis), stack_ndim(q)
     if at < stack:
         return jax.tree.map(lambda leaf: selector(leaf, at), q)
-    if isinstance(q, RotatedQArray) and q.input_scales.shape[at] > 1:
-        q = dataclasses.replace(q, input_scales=selector(q.input_scales, at))
+    if isinstance(q, RotatedQArray) and axis in differently_rotated_axes(q):
+        q = dataclasses.replace(q, input_scales=selector(cast(jax.Array, q.input_scales), at))
     if q.format.group_size == "tensor":
         return dataclasses.replace(q, codes=selector(q.codes, at))
     codes, scales, offsets = jax.tree.map(lambda a: selector(a, at), (q.codes, q.scales, q.offsets))
@@ -98,12 +100,12 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
         lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
     )
     layout = Layout.of((*codes.shape[:-1], depth_of(q)), [codes.ndim - 1], len(lead))
-    if isinstance(q, RotatedQArray):
+    if isinstance(q, RotatedQArray) and q.input_scales is not None:
         shared = jnp.broadcast_to(
             q.input_scales, (*q.codes.shape[:own], *q.input_scales.shape[own:])
         )
         q = dataclasses.replace(q, input_scales=shared.reshape(*lead, 1, shared.shape[-1]))
-    return dataclasses.replace(
+    matrices = dataclasses.replace(
         q,
         codes=codes,
         scales=scales,
@@ -112,11 +114,12 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
         centre=centre,
         layout=layout,
     )
+    return with_input_scales(matrices)
 
 
 def differently_rotated_axes(q: QArray) -> set[int]:
     """The axes along which the rotation varies. One product cannot take them as its channels."""
-    if not isinstance(q, RotatedQArray):
+    if not isinstance(q, RotatedQArray) or q.input_scales is None:
         return set()
     return {axis for axis, n in zip(kept_axes(q), q.input_scales.shape, strict=False) if n > 1}
 
@@ -132,5 +135,13 @@ def reverse_axes(q: QArray) -> QArray:
 
 def _reorder(q: QArray, order: Sequence[int], channel_ndim: int) -> QArray:
     """Permutes all but the last axis of the leaves."""
-    q = jax.tree.map(lambda a: a.transpose(*order, len(order)), with_channel_scales(q))
+    units = [axis for axis in order if q.codes.shape[axis] == 1]
+    longer = [axis for axis in order if axis not in units]
+
+    def reordered(a: jax.Array) -> jax.Array:
+        # With no axes of length 1 in it, XLA can cancel this transpose against a later one.
+        moved = a.squeeze(units).transpose(*map(sorted(longer).index, longer), len(longer))
+        return moved.reshape(*(a.shape[axis] for axis in order), a.shape[-1])
+
+    q = jax.tree.map(reordered, with_channel_scales(q))
     return dataclasses.replace(q, layout=dataclasses.replace(q.layout, channel_ndim=channel_ndim))

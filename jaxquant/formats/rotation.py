@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.packing import resize
-from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of
+from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of, stack_ndim
 
 BLOCK = 64  # kRotationBlock in rotation.h
 SCALE_DTYPE = np.dtype(jnp.bfloat16)
@@ -72,6 +72,26 @@ def with_rotation(q: QArray, input_scales: jax.Array, dtype: np.dtype) -> Rotate
     return RotatedQArray(**fields, input_scales=padded)
 
 
+def with_fixed_signs(q: QArray) -> QArray:
+    """Leaves out the input scales, which must be those that are chosen with no calibration."""
+    if not isinstance(q, RotatedQArray):
+        return q
+    return dataclasses.replace(q, input_scales=None, uneven_depth=uneven_depth_of(q))
+
+
+def uneven_depth_of(q: QArray) -> int:
+    return depth_of(q) if depth_of(q) % BLOCK else 0
+
+
+def with_input_scales(q: QArray) -> QArray:
+    """The inverse of `with_fixed_signs`."""
+    if not isinstance(q, RotatedQArray) or q.input_scales is not None:
+        return q
+    signs = np.resize(_SIGNS, padded_length(depth_of(q))).astype(SCALE_DTYPE)
+    shape = (*q.codes.shape[: stack_ndim(q)], *[1] * q.layout.channel_ndim, len(signs))
+    return dataclasses.replace(q, input_scales=jnp.broadcast_to(signs, shape), uneven_depth=0)
+
+
 def stored_values(q: QArray) -> QArray:
     """The array in its stored coordinates, where it may pass the range of its own dtype."""
     if not isinstance(q, RotatedQArray):
@@ -83,4 +103,6 @@ def stored_values(q: QArray) -> QArray:
 
 def input_scales_of(q: RotatedQArray) -> jax.Array:
     """float32 `[*stack, *channels or ones, depth]`. Like the codes, they carry no gradient."""
+    if q.input_scales is None:
+        return lax.broadcast_to_rank(np.resize(_SIGNS, depth_of(q)), q.codes.ndim)
     return lax.stop_gradient(q.input_scales)[..., : depth_of(q)].astype(jnp.float32)

@@ -169,7 +169,7 @@ def fitted_specs(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> QArra
         "block_scales": blocks,
         "centre": blocks,
     }
-    if isinstance(q, RotatedQArray):
+    if isinstance(q, RotatedQArray) and q.input_scales is not None:
         whole_blocks = depth_of(q) // BLOCK if depth_of(q) % BLOCK == 0 else 1
         pairs = zip(kept, q.input_scales.shape, strict=False)
         by_leaf["input_scales"] = [
@@ -269,7 +269,7 @@ def with_result_sharding(fn: Callable[..., Any], sharding: Any, *operands: Any) 
 
 def keep_sharding(name: str, q: QArray, w: ArrayLike) -> QArray:
     """Moves `q` to where `w` is. A warning that its codes are replicated calls it by `name`."""
-    sharding = _known_sharding(w)
+    sharding = known_sharding(w)
     if sharding is None:
         return q
     warn_if_replicated(name, q, sharding.spec, sharding.mesh.shape, stacklevel=3)
@@ -278,7 +278,7 @@ def keep_sharding(name: str, q: QArray, w: ArrayLike) -> QArray:
 
 def placed_like(a: jax.Array, w: ArrayLike) -> jax.Array:
     """Moves `a` to where `w` is, which has the same shape."""
-    sharding = _known_sharding(w)
+    sharding = known_sharding(w)
     if sharding is None:
         return a
     if not _is_traced(a):
@@ -312,11 +312,11 @@ def with_whole_rows(a: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(a, NamedSharding(mesh, spec))
 
 
-def _known_sharding(w: ArrayLike) -> NamedSharding | None:
+def known_sharding(w: ArrayLike | jax.ShapeDtypeStruct) -> NamedSharding | None:
     """The sharding of `w` over a mesh. While tracing, only its explicit axes are known."""
     sharding = getattr(jax.typeof(w) if _is_traced(w) else w, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
-def _is_traced(a: ArrayLike) -> bool:
+def _is_traced(a: object) -> bool:
     return isinstance(a, jax.core.Tracer)

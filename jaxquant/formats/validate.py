@@ -9,7 +9,7 @@ from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length, has_byte_scales
 from jaxquant.formats.packing import word_dtype, words_per_chunk
 from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of, stack_ndim
-from jaxquant.formats.rotation import SCALE_DTYPE, padded_length
+from jaxquant.formats.rotation import SCALE_DTYPE, padded_length, uneven_depth_of
 
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
@@ -50,7 +50,10 @@ def inconsistency(q: QArray) -> str | None:
         expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
     if fmt.scale_dtype == E4M3:
         expected["block_scales"] = ((*stack, 1), FLOAT_DTYPES)
-    if isinstance(q, RotatedQArray):
+    if isinstance(q, RotatedQArray) and q.input_scales is None:
+        if q.uneven_depth != uneven_depth_of(q):
+            return f"codes has shape {shape}, which cuts a block of the rotation"
+    elif isinstance(q, RotatedQArray):
         given = getattr(q.input_scales, "shape", ())
         varied = [n if given[i : i + 1] == (n,) else 1 for i, n in enumerate(shape[:-1])]
         sizes = (*stack, *varied[len(stack) :], padded_length(depth_of(q)))

@@ -16,8 +16,8 @@ from jaxquant.io.leaves import describe_format, parse_format
 
 
 def register() -> None:
-    for kind in (QArray, RotatedQArray):
-        _register(kind, _describe_qarray, _parse_qarray)
+    _register(QArray, _describe_qarray, _parse_qarray)
+    _register(RotatedQArray, _describe_rotated, _parse_rotated)
     _register(Adapter, lambda alpha, axes: [alpha, axes], lambda alpha, axes: (alpha, tuple(axes)))
 
 
@@ -41,3 +41,11 @@ def _parse_qarray(
 ) -> tuple[Any, ...]:
     layout = Layout(tuple(grouped), tuple(inner), channel_ndim, padding)
     return parse_format(fmt), jnp.dtype(dtype), layout
+
+
+def _describe_rotated(fmt: Any, dtype: Any, layout: Layout, uneven_depth: int) -> list[Any]:
+    return [_describe_qarray(fmt, dtype, layout), uneven_depth]
+
+
+def _parse_rotated(qarray: list[Any], uneven_depth: int) -> tuple[Any, ...]:
+    return *_parse_qarray(*qarray), uneven_depth

@@ -14,6 +14,7 @@ from jax.sharding import Sharding
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, float_dtype
 from jaxquant.formats.qarray import Layout, QArray, RotatedQArray, grouped_axes, stack_ndim
+from jaxquant.formats.rotation import with_fixed_signs
 from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
 from jaxquant.io.tensor import Tensor
@@ -194,8 +195,11 @@ def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
     fmt = parse_format(record["format"])
     parts: dict[str, Any] = dict.fromkeys(_PARTS)
     parts |= {name: take(tensor) for name, tensor in record["tensors"].items()}
-    kind = RotatedQArray if fmt.rotate else QArray
-    q = kind(**parts, format=fmt, dtype=float_dtype("dtype", record["dtype"]), layout=layout)
+    parts |= {"format": fmt, "dtype": float_dtype("dtype", record["dtype"]), "layout": layout}
+    if fmt.rotate and "input_scales" not in parts:
+        q = with_fixed_signs(RotatedQArray(**parts, input_scales=None))
+    else:
+        q = (RotatedQArray if fmt.rotate else QArray)(**parts)
     _check_parts(q)
     if q.shape != shape:
         raise ValueError(f"the metadata says {list(shape)}, but the codes hold {list(q.shape)}.")

@@ -86,6 +86,9 @@ class Product:
     # `x` is images, whose patches are the rows. If transposed, the result is. Never with a bias.
     window: Window | None = None
     ragged: bool = False  # The operands have `bounds`.
+    # How many of the last batch axes were stored after the channels, as a cache's heads may be
+    # after its time. It changes no result, but lets a back end read the matrices where they lie.
+    interleaved: int = 0
 
     def outer(self, w: Matrices) -> int:
         """The length of the result's last axis."""

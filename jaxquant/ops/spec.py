@@ -51,6 +51,7 @@ class Contraction:
     inner: tuple[int, ...]
     outer: tuple[int, ...]
     transposed: bool  # The channels are contracted, and not the axes that groups run along.
+    interleaved: int = 0
 
     def spec(self, options: Options, epilogue: Epilogue) -> Spec:
         """int8 compute needs groups that run along the contracted axes, and is float otherwise."""
@@ -60,6 +61,7 @@ class Contraction:
             epilogue=epilogue,
             request=options.request,
             batch=self.batch,
+            interleaved=self.interleaved,
         )
 
 
@@ -75,7 +77,8 @@ def plan(q: QArray, contracted: Collection[int], batch: Collection[int]) -> Cont
     def longer_than_one(axes: Collection[int]) -> set[int]:
         return {axis for axis in axes if q.shape[axis] != 1}
 
+    interleaved = sum(axis > max(longer_than_one(channels), default=q.ndim) for axis in batch)
     for inner, outer, transposed in ((grouped, channels, False), (channels, grouped, True)):
         if longer_than_one(inner) == longer_than_one(contracted):
-            return Contraction(tuple(sorted(batch)), inner, outer, transposed)
+            return Contraction(tuple(sorted(batch)), inner, outer, transposed, interleaved)
     return None

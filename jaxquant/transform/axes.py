@@ -7,15 +7,22 @@ import math
 from collections.abc import Iterable, Sequence
 
 import jax
+from jax import lax
 
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
     """A piece of one axis of the source array: `size` positions that lie `stride` apart."""
 
-    axis: int  # Counted from the end, so that it survives `scan` dropping the first.
+    # Counted from the end, so that it survives `scan` dropping the first. One from 0 up is no axis
+    # of the source, but one along which a broadcast repeats it.
+    axis: int
     stride: int
     size: int
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.axis >= 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +58,29 @@ class AxisMap:
 
     def transpose(self, order: Sequence[int]) -> AxisMap:
         return AxisMap(tuple(self.factors[axis] for axis in order))
+
+    def repeats(self) -> list[Factor]:
+        return [factor for factor in self.all() if factor.is_repeat]
+
+    def without_repeats(self) -> AxisMap:
+        return AxisMap(tuple(tuple(f for f in own if not f.is_repeat) for own in self.factors))
+
+    def broadcast(self, shape: Sequence[int], placed: Sequence[int]) -> AxisMap:
+        """As `lax.broadcast_in_dim`."""
+        kept = dict(zip(placed, self.factors, strict=True))
+        first = 1 + max((factor.axis for factor in self.repeats()), default=-1)
+        repeats = [(Factor(first + axis, 1, n),) if n > 1 else () for axis, n in enumerate(shape)]
+        return AxisMap(tuple(kept.get(axis) or repeats[axis] for axis in range(len(shape))))
+
+    def with_last_split(self, length: int) -> AxisMap:
+        """The map after the source's last axis has become two, cut between factors."""
+
+        def moved(factor: Factor) -> Factor:
+            if factor.axis == -1 and factor.stride >= length:
+                return Factor(-2, factor.stride // length, factor.size)
+            return dataclasses.replace(factor, axis=factor.axis - (factor.axis < -1))
+
+        return AxisMap(tuple(tuple(map(moved, factors)) for factors in self.factors))
 
     def reshape(self, shape: Sequence[int]) -> AxisMap | None:
         """Returns None if a new axis would cut a factor unevenly, as in (6, 4) to (4, 6)."""
@@ -92,7 +122,12 @@ def in_source_order(factors: Iterable[Factor], axes: Sequence[int]) -> list[Fact
 
 
 def rearrange(a: jax.Array, old: Sequence, new: Sequence, shape: Sequence[int]) -> jax.Array:
-    """Takes `a`, whose data is ordered as the factors `old`, to the order `new`, and to `shape`."""
+    """Takes `a`, whose data is ordered as the factors `old`, to the order `new`, and to `shape`.
+
+    It is repeated along the factors that only `new` has.
+    """
+    if absent := [factor for factor in new if factor not in old]:
+        a, old = lax.broadcast(a, [factor.size for factor in absent]), [*absent, *old]
     if list(old) != list(new):
         a = a.reshape([factor.size for factor in old]).transpose([old.index(f) for f in new])
     return a.reshape(shape)

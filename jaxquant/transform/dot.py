@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxquant.formats.trees import Shape
 from jaxquant.kernels.window import Window
@@ -86,9 +85,6 @@ class Dot:
             image, window = self.convolution.windowed(x, order)
             x = window.patches(image)
         leading = [] if self.bounds is not None else [self._stored([axis]) for axis in batch]
-        absent = [factor for run in leading for factor in run if factor not in given]
-        if absent:
-            x, given = lax.broadcast(x, [factor.size for factor in absent]), absent + given
         placed = [*(factor for run in leading for factor in run), *self._stored(inner)]
         rows = [[piece] for piece in given if piece not in placed]
         runs: list[Sequence[Piece]] = [*leading, *rows, self._stored(inner)]
@@ -179,13 +175,19 @@ def of_dot_general(
     lookups = [f for f in axes.all() if f.axis in weight.looked_up and f not in batch]
     if bounds is None and any(factor not in lookups for factor in inner):
         batch, inner = batch + lookups, [factor for factor in inner if factor not in lookups]
+    result = [*axes.of(shared), *result]
+    # Where a batch meets copies of one matrix, as in grouped-query attention, it is more rows.
+    if set(axes.repeats()) <= set(axes.of(shared)):
+        as_rows: dict[Piece, Piece] = {f: Row(-1 - i, f.size) for i, f in enumerate(axes.repeats())}
+        given, result = ([as_rows.get(p, p) for p in pieces] for pieces in (given, result))
+        batch, axes = [f for f in batch if not f.is_repeat], axes.without_repeats()
     return Dot(
         operand,
         axes,
         given=tuple(given),
         batch=tuple(batch),
         contracted=tuple(inner),
-        result=(*axes.of(shared), *result),
+        result=tuple(result),
         shape=(*(weight.shape[axis] for axis in shared), *shape),
         dtype=dtype,
         bounds=bounds,

@@ -17,17 +17,23 @@ from jaxquant.formats.trees import path_name
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops import explain as one_product
 from jaxquant.ops.product import kernel_types, operands_of, product_p
-from jaxquant.ops.spec import checked_options
-from jaxquant.transform.interpreter import evaluate
-from jaxquant.transform.quantized import as_operand
-from jaxquant.transform.rules import LOOKUP
+from jaxquant.ops.spec import Options, checked_options
+from jaxquant.transform.quantized import checked_argnums, interpret
 from jaxquant.transform.tracing import array_paths, is_quantized, split_arrays, trace
-from jaxquant.transform.weight import DEQUANTIZED, values_of
+from jaxquant.transform.weight import LOOKUP, MARK, REWRITE, WRITE
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+_OUR_OWN = ("_quantize", "_dequantize")  # The products in these are rotations, and not the model's.
 
 
-def explain(x: Any, q: Any, *args: Any, compute: Compute = None, backend: str = "auto") -> str:
+def explain(
+    x: Any,
+    q: Any,
+    *args: Any,
+    compute: Compute = None,
+    backend: str = "auto",
+    state_argnums: int | Sequence[int] = (),
+) -> str:
     """Says which kernels would run, and why. It runs nothing.
 
     `explain(fn, qparams, *args)` traces `quantized(fn)(qparams, *args)`. It gives a line for each
@@ -43,6 +49,7 @@ def explain(x: Any, q: Any, *args: Any, compute: Compute = None, backend: str = 
       *args: the function's other arguments. Any array may be a `ShapeDtypeStruct`.
       compute: as in `quantized`.
       backend: as in `quantized`.
+      state_argnums: as in `quantized`. `q` is argument 0.
 
     Example:
       >>> apply = lambda params, x: x @ params["up"] @ jnp.tanh(params["down"])
@@ -53,7 +60,10 @@ def explain(x: Any, q: Any, *args: Any, compute: Compute = None, backend: str = 
       50.0% of the 8,192 multiply-adds run on kernels. The rest are float products.
     """
     if callable(x):
-        return _explain_function(x, q, args, compute, backend)
+        options = checked_options(compute, backend)
+        return _explain_function(x, q, args, options, checked_argnums(state_argnums))
+    if state_argnums != ():
+        raise TypeError(f"state_argnums needs a function, but got a {type(x).__name__}.")
     if args:
         raise TypeError(
             f"explain takes a function and its arguments, or two operands, but got a "
@@ -63,14 +73,16 @@ def explain(x: Any, q: Any, *args: Any, compute: Compute = None, backend: str = 
 
 
 def _explain_function(
-    fn: Callable[..., Any], params: Any, args: Sequence[Any], compute: Compute, backend: str
+    fn: Callable[..., Any],
+    params: Any,
+    args: Sequence[Any],
+    options: Options,
+    state_argnums: Sequence[int],
 ) -> str:
-    options, traced = checked_options(compute, backend), trace(fn, (params, *args), {})
-    paths = _paths((params, *args))
+    traced, paths = trace(fn, (params, *args), {}), _paths((params, *args))
 
     def run(arrays: list[Any]) -> list[Any]:
-        operands = [as_operand(a, options, label=str(i)) for i, a in enumerate(arrays)]
-        return [values_of(y, "being returned") for y in evaluate(traced.jaxpr, operands)]
+        return interpret(traced, arrays, options, state_argnums, 1 + len(args), is_labelled=True)
 
     jaxpr = jax.make_jaxpr(run)(traced.arrays)
     uses = collections.defaultdict(list)
@@ -116,11 +128,11 @@ def _use_in(eqn: JaxprEqn, arrays: Sequence[Any]) -> tuple[int, str] | None:
         return int(label), one_product.describe_product(
             operands_of(eqn), eqn.params["spec"], stored
         )
-    if eqn.primitive.name != "name" or not eqn.params["name"].startswith(DEQUANTIZED):
+    if eqn.primitive.name != "name" or not eqn.params["name"].startswith(MARK):
         return None
-    label, use = json.loads(eqn.params["name"].removeprefix(DEQUANTIZED))
-    if use == LOOKUP:
-        return int(label), "lookup, which decodes only the rows that it takes"
+    label, use = json.loads(eqn.params["name"].removeprefix(MARK))
+    if use in (LOOKUP, WRITE, REWRITE):
+        return int(label), use
     if use in _PRODUCTS:
         use += ", which no kernel can compute from groups along these axes"
     return int(label), f"dequantized for {use}"
@@ -130,6 +142,8 @@ def _multiply_adds(jaxpr: Any) -> tuple[int, int]:
     """Those that run on kernels, and all of them."""
     on_kernels = total = 0
     for eqn in open_jaxpr(jaxpr)[0].eqns:
+        if eqn.primitive.name == "jit" and eqn.params["name"] in _OUR_OWN:
+            continue
         counts = list(map(_multiply_adds, _inner_jaxprs(eqn))) or [_own_multiply_adds(eqn)]
         if eqn.primitive.name == "cond":
             counts = [max(counts, key=lambda count: count[1])]

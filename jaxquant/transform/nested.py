@@ -17,9 +17,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
 from jaxquant.compat import scan_counts
+from jaxquant.formats.rows import why_rows_share
 from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform.axes import AxisMap, Factor
 from jaxquant.transform.rules import constrain, take_dynamic_range
+from jaxquant.transform.state import StateWeight, is_state, settled_or_floats
 from jaxquant.transform.weight import Origin, Weight, values_of
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
@@ -39,6 +41,10 @@ def last_uses(jaxpr: Any) -> dict[Any, int]:
 
 def _floats(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
     return [values_of(value, eqn.primitive.name) for value in values]
+
+
+def _handed_on(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
+    return [settled_or_floats(value, eqn.primitive.name) for value in values]
 
 
 def _jit(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -76,23 +82,82 @@ def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | Non
         return None
     index, *operands = args
 
+    def settled(jaxpr: Any, operands: list[Any]) -> list[Any]:
+        return _handed_on(eqn, evaluate(jaxpr, operands))
+
+    # What one branch leaves as state, they all must.
+    states: dict[int, StateWeight] = {}
+    for jaxpr in eqn.params["branches"] if any(map(is_state, operands)) else ():
+        results = enumerate(jax.eval_shape(functools.partial(settled, jaxpr), operands))
+        states |= {i: a for i, a in results if is_state(a) and not why_rows_share(a.source)}
+
     def branch(jaxpr: Any, operands: list[Any]) -> list[Any]:
-        return _floats(eqn, evaluate(jaxpr, operands))
+        return [
+            states[i].holding(states[i].quantized(a)) if i in states else values_of(a, "cond")
+            for i, a in enumerate(evaluate(jaxpr, operands))
+        ]
 
     return lax.switch(
         index, [functools.partial(branch, b) for b in eqn.params["branches"]], operands
     )
 
 
+class _CarryDecodedError(Exception):
+    """A loop's body turned the state at this place of its carry into something else."""
+
+
+def _next_carry(eqn: JaxprEqn, carry: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    def follow(place: int, old: Any, new: Any) -> Any:
+        if not is_state(old):
+            return values_of(new, eqn.primitive.name)
+        if (q := old.as_own(new)) is None:
+            raise _CarryDecodedError(place)
+        return old.holding(q)
+
+    return [follow(i, *pair) for i, pair in enumerate(zip(carry, results, strict=True))]
+
+
+def _with_carry(eqn: JaxprEqn, loop: Callable[[list[Any]], Any], initial: Sequence[Any]) -> Any:
+    """Calls `loop` with as much of its carry packed as its body will keep so."""
+    carry = _handed_on(eqn, initial)
+    while True:
+        try:
+            return loop(carry)
+        except _CarryDecodedError as error:
+            (place,) = error.args
+            carry[place] = carry[place].values(f"a {eqn.primitive.name} whose body decodes it")
+
+
 def _while(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     # JAX has already turned every carry that the body leaves alone into a constant.
     split = eqn.params["cond_nconsts"]
     end = split + eqn.params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: evaluate(eqn.params["cond_jaxpr"], [*args[:split], *carry])[0],
-        lambda carry: _floats(eqn, evaluate(eqn.params["body_jaxpr"], [*args[split:end], *carry])),
-        _floats(eqn, args[end:]),
-    )
+
+    # Under `vmap` the condition is an array, and a carry stays as it is where that is false.
+    mapped = eqn.params["cond_jaxpr"].out_avals[0].ndim
+
+    def goes_on(carry: list[Any]) -> jax.Array:
+        return evaluate(eqn.params["cond_jaxpr"], [*args[:split], *carry])[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        results = evaluate(eqn.params["body_jaxpr"], [*args[split:end], *carry])
+        following = _next_carry(eqn, carry, results)
+        if not mapped:
+            return following
+        is_running = goes_on(carry)
+
+        def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(lax.expand_dims(is_running, range(mapped, old.ndim)), new, old)
+
+        return jax.tree.map(choose, following, carry)
+
+    def loop(carry: list[Any]) -> list[Any]:
+        for place, value in enumerate(carry if mapped else ()):
+            if is_state(value) and (why_rows_share(value.source) or value.source.axis < mapped):
+                raise _CarryDecodedError(place)
+        return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, carry)
+
+    return _with_carry(eqn, loop, args[end:])
 
 
 def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -101,19 +166,19 @@ def _scan(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         xs = [rebuild(x) for (_, rebuild), x in zip(scanned, slices, strict=True)]
-        results = _floats(eqn, evaluate(eqn.params["jaxpr"], [*args[:consts], *carry, *xs]))
-        return results[:carries], results[carries:]
+        results = evaluate(eqn.params["jaxpr"], [*args[:consts], *carry, *xs])
+        return _next_carry(eqn, carry, results[:carries]), _handed_on(eqn, results[carries:])
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    initial = _floats(eqn, args[consts : consts + carries])
-    carry, ys = lax.scan(step, initial, [xs for xs, _ in scanned], **options)
-    return [*carry, *ys]
+    loop = functools.partial(lax.scan, step, xs=[xs for xs, _ in scanned], **options)
+    carry, ys = _with_carry(eqn, loop, args[consts : consts + carries])
+    return [*carry, *(y.holding(y.source) if is_state(y) else y for y in ys)]
 
 
 def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What `scan` should slice, and the function that turns one slice into one step's operand."""
-    if not isinstance(value, Weight):
-        return value, lambda x: x
+    if not isinstance(value, Weight) or 0 in value.shape:
+        return values_of(value, "scan"), lambda x: x
     weight, length = value.as_indexed(0), value.shape[0]
     whole_first_axis = (Factor(-weight.source.ndim, 1, weight.source.shape[0]),)
     is_stacked = weight.structure().stack_ndim > 0 and weight.fill is None
@@ -155,19 +220,42 @@ def _shard_map(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 
     operands, specs, rebuilds = zip(*map(as_sharded, args, eqn.params["in_specs"]), strict=True)
 
-    def body(*parts: Any) -> tuple[Any, ...]:
+    def body(*parts: Any) -> list[dict[int, Any]]:
         local = [rebuild(part) for rebuild, part in zip(rebuilds, parts, strict=True)]
-        return tuple(_floats(eqn, evaluate(eqn.params["jaxpr"], local)))
+        results = evaluate(eqn.params["jaxpr"], local)
+        return [_by_row_axis(*pair) for pair in zip(results, out_specs, strict=True)]
 
+    out_specs = list(map(_specs_by_row_axis, eqn.params["out_specs"], eqn.outvars))
     results = jax.shard_map(
         body,
         mesh=mesh,
         in_specs=specs,
-        out_specs=tuple(eqn.params["out_specs"]),
+        out_specs=out_specs,
         axis_names=eqn.params["newly_manual_axes"],
         check_vma=eqn.params["check_vma"],
     )(*operands)
-    return list(results)
+    found = (next(a for a in result.values() if a is not None) for result in results)
+    return [a.holding(a.source) if is_state(a) else a for a in found]
+
+
+def _specs_by_row_axis(spec: Any, var: Any) -> dict[int, Any]:
+    """`shard_map` wants a result's specs before its body shows whether that is state.
+
+    So there is a place for state with rows along each unsharded axis, and at -1 one for floats.
+    """
+    entries = [*spec.partitions, *[None] * (var.aval.ndim - len(spec.partitions))]
+    return {-1: spec} | {
+        axis: spec.update(partitions=[*entries[:axis], *entries[axis + 1 :]])
+        for axis, entry in enumerate(entries)
+        if entry is None
+    }
+
+
+def _by_row_axis(value: Any, specs: dict[int, Any]) -> dict[int, Any]:
+    state = value.settled() if is_state(value) and not why_rows_share(value.source) else None
+    if state and state.source.axis in specs:
+        return dict.fromkeys(specs) | {state.source.axis: state}
+    return dict.fromkeys(specs) | {-1: values_of(value, "shard_map")}
 
 
 def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:

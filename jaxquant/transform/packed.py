@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ import numpy as np
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.qarray import QArray, stack_ndim
 from jaxquant.formats.rearrange import Selector, is_stack_of, select, with_plain_scales
+from jaxquant.formats.rows import can_split_rows, split_rows
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
 from jaxquant.kernels.interface import Epilogue, Operands
 from jaxquant.kernels.window import Window
 from jaxquant.ops.product import product
 from jaxquant.ops.spec import Contraction, Options, plan
+from jaxquant.transform.axes import in_source_order
 from jaxquant.transform.dot import Dot
 from jaxquant.transform.weight import Multiplier, Structure, Weight, extend_index, static
 
@@ -45,12 +47,29 @@ class PackedWeight(Weight):
         specs = leaf_specs(q, spec, mesh_shape)
         return None if specs is None else (q, specs)
 
+    def broadcast(self, shape: Sequence[int], placed: Sequence[int]) -> Self | None:
+        return None if 0 in shape else self.with_axes(self.axes.broadcast(shape, placed))
+
     def multiplier(self, dot: Dot) -> Multiplier | None:
         contraction = self.contraction(dot)
         return None if contraction is None else functools.partial(_multiply, contraction)
 
+    def with_rows_split(self) -> "PackedWeight | None":
+        """If a reshape has cut each row between groups, as into heads, makes each part a row."""
+        parts = in_source_order(self.axes.all(), [-1])
+        if len(parts) < 2 or self.fill or not can_split_rows(self.source, parts[-1].size):
+            return None
+        split = functools.partial(split_rows, depth=parts[-1].size)
+        return dataclasses.replace(
+            self,
+            source=split(self.source),
+            axes=self.axes.with_last_split(parts[-1].size),
+            origin=self.origin and self.origin._replace(stack=split(self.origin.stack)),
+            looked_up=frozenset(axis - 1 for axis in self.looked_up),
+        )
+
     def contraction(self, dot: Dot) -> Contraction | None:
-        if dot.inner_axes is None or dot.batch_axes is None:
+        if dot.inner_axes is None or dot.batch_axes is None or dot.axes.repeats():
             return None
         ndim = self.source.ndim
         inner, batch = ([a + ndim for a in axes] for axes in (dot.inner_axes, dot.batch_axes))
@@ -77,6 +96,7 @@ class PackedWeight(Weight):
         spec = dataclasses.replace(
             contraction.spec(self.options, Epilogue(dtype)),
             batch=batch,
+            interleaved=contraction.interleaved if index is None else 0,
             window=window,
             ragged=bounds is not None,
             label=self.label,

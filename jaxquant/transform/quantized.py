@@ -3,24 +3,32 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.tree_util import DictKey, SequenceKey
+
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.format import element_of
+from jaxquant.formats.format import element_of, is_integer
 from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.trees import Path
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops.spec import Options, check_options, checked_options
 from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.packed import PackedWeight
-from jaxquant.transform.tracing import is_quantized, stands_for_array, trace
-from jaxquant.transform.weight import values_of
+from jaxquant.transform.results import as_arrays
+from jaxquant.transform.state import StateWeight
+from jaxquant.transform.tracing import Traced, is_quantized, stands_for_array, trace
 
 
 def quantized(
-    fn: Callable[..., Any], *, compute: Compute = None, backend: str = "auto"
+    fn: Callable[..., Any],
+    *,
+    compute: Compute = None,
+    backend: str = "auto",
+    state_argnums: int | Sequence[int] = (),
 ) -> Callable[..., Any]:
     """Returns a function like `fn` that accepts a `QArray` wherever `fn` takes a float array.
 
@@ -32,6 +40,9 @@ def quantized(
       fn: any JAX function. Only arrays are traced; other arguments reach it as they are.
       compute: as in `matmul`. Products that int8 compute cannot apply to use float compute.
       backend: as in `matmul`.
+      state_argnums: the positional arguments that `fn` updates and returns, such as a KV cache.
+        Rows that it writes into their `QArray`s are quantized, and those come back as `QArray`s of
+        the same format. Any other `QArray` that `fn` returns comes back as floats.
 
     Example:
       >>> apply = lambda params, x: x @ params["w"].T
@@ -45,6 +56,7 @@ def quantized(
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
     check_options(compute, backend)
+    argnums = checked_argnums(state_argnums)
 
     # Copying `__dict__` would expose a jitted function's `lower`, which knows no QArray.
     @functools.wraps(fn, updated=())
@@ -63,19 +75,59 @@ def quantized(
                 "`compress` or `quantize_params` returned.",
                 stacklevel=2,
             )
-        results = evaluate(traced.jaxpr, [as_operand(a, options) for a in traced.arrays])
-        return traced.rebuild_result(values_of(result, "being returned") for result in results)
+        return traced.rebuild_result(interpret(traced, traced.arrays, options, argnums, len(args)))
 
     return run
 
 
-def as_operand(array: Any, options: Options, label: str | None = None) -> Any:
+def checked_argnums(value: Any) -> tuple[int, ...]:
+    given = tuple(value) if isinstance(value, Sequence) else (value,)
+    if not all(map(is_integer, given)):
+        raise TypeError(f"state_argnums={value!r} is not allowed; use an integer or a tuple.")
+    return given
+
+
+def interpret(
+    traced: Traced,
+    arrays: Sequence[Any],
+    options: Options,
+    state_argnums: Sequence[int],
+    count: int,
+    is_labelled: bool = False,
+) -> list[Any]:
+    """The arrays of the result. The function was traced with `count` positional arguments."""
+    if not all(-count <= argnum < count for argnum in state_argnums):
+        raise ValueError(
+            f"state_argnums={state_argnums} is out of range for a call with {count} positional "
+            "arguments. Pass the state by position."
+        )
+    states: dict[Any, dict[Path, StateWeight]] = {
+        (DictKey("args"), SequenceKey(argnum)): {}
+        for argnum in sorted(argnum % count for argnum in state_argnums)
+    }
+    operands = []
+    for i, (path, array) in enumerate(zip(traced.paths, arrays, strict=True)):
+        is_state = path[:2] in states and is_qarray(array)
+        operands.append(_as_operand(array, options, is_state, str(i) if is_labelled else None))
+        if is_state:
+            states[path[:2]][path[2:]] = operands[-1]
+    if states and not any(states.values()):
+        warnings.warn(
+            f"state_argnums={state_argnums} does nothing here, since no such argument holds a "
+            "QArray. Make the state with `zeros_like` or `quantize`.",
+            stacklevel=3,
+        )
+    results = evaluate(traced.jaxpr, operands)
+    return as_arrays(results, traced.result_paths, list(filter(None, states.values())))
+
+
+def _as_operand(array: Any, options: Options, is_state: bool, label: str | None) -> Any:
     """What the interpreter follows in place of one of the function's arrays."""
     is_adapted = isinstance(array, Adapted)
     base = array.base if is_adapted else array
-    if not stands_for_array(array) or not array.size:
+    if not stands_for_array(array) or not (array.size or is_state):
         return dequantize(base)
     if is_qarray(base) and element_of(base.format).float8 is not None:
         options = dataclasses.replace(options, compute=None)
-    kind = AdaptedWeight if is_adapted else PackedWeight
+    kind = AdaptedWeight if is_adapted else StateWeight if is_state else PackedWeight
     return kind(array, AxisMap.identity(array.shape), options, label=label)

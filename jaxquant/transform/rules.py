@@ -6,7 +6,6 @@ result, or None to have the weights dequantized, which is always right.
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +22,8 @@ from jaxquant.transform.convolution import Convolution
 from jaxquant.transform.dot import Dot, is_computable, of_convolution, of_dot_general
 from jaxquant.transform.joined import JoinedWeight
 from jaxquant.transform.lookup import look_up
-from jaxquant.transform.weight import Weight, values_of
-
-# The use of a weight that decodes only the rows that it takes.
-LOOKUP = "lookup"
+from jaxquant.transform.packed import PackedWeight
+from jaxquant.transform.weight import LOOKUP, Weight, values_of
 
 
 def _result(eqn: JaxprEqn) -> Any:
@@ -56,6 +53,10 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array | None:
         dot = of_dot_general(weight, other, dimensions, _result(eqn).dtype, weight_first=side == 0)
         if (y := _multiply(eqn, weight, dot)) is not None:
             return y
+    if isinstance(rhs, PackedWeight) and (split := rhs.with_rows_split()):
+        return _dot_general(eqn, lhs, split)
+    if isinstance(lhs, PackedWeight) and (split := lhs.with_rows_split()):
+        return _dot_general(eqn, split, rhs)
     return None
 
 
@@ -103,12 +104,17 @@ def _transpose(eqn: JaxprEqn, weight: Weight) -> Weight:
 
 def _reshape(eqn: JaxprEqn, weight: Weight) -> Weight | None:
     order = eqn.params["dimensions"]
-    return _add_or_drop_unit_axes(eqn, weight if order is None else weight.transpose(order))
+    return (weight if order is None else weight.transpose(order)).reshape(_result(eqn).shape)
 
 
-def _add_or_drop_unit_axes(eqn: JaxprEqn, weight: Weight) -> Weight | None:
-    shape = _result(eqn).shape
-    return weight.reshape(shape) if math.prod(shape) == math.prod(weight.shape) else None
+def _broadcast(eqn: JaxprEqn, weight: Weight) -> Weight | None:
+    return weight.broadcast(_result(eqn).shape, eqn.params["broadcast_dimensions"])
+
+
+def _tile(eqn: JaxprEqn, weight: Weight) -> Weight | None:
+    shape = [n for pair in zip(eqn.params["reps"], weight.shape, strict=True) for n in pair]
+    repeated = weight.broadcast(shape, range(1, len(shape), 2))
+    return repeated and repeated.reshape(_result(eqn).shape)
 
 
 def _cast(eqn: JaxprEqn, weight: Weight) -> Weight | None:
@@ -224,8 +230,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "stack": _stack,
     "transpose": _transpose,
     "reshape": _reshape,
-    "squeeze": _add_or_drop_unit_axes,
-    "broadcast_in_dim": _add_or_drop_unit_axes,
+    "squeeze": lambda eqn, weight: weight.reshape(_result(eqn).shape),
+    "broadcast_in_dim": _broadcast,
+    "tile": _tile,
     "convert_element_type": _cast,
     "slice": _slice,
     "split": _split,

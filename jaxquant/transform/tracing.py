@@ -55,13 +55,16 @@ class Traced:
     jaxpr: Any
     # The jaxpr's operands, with a QArray or `Adapted` where it takes a float array.
     arrays: list[Any]
+    paths: list[Path]  # Of those, which start with "args" or "kwargs".
+    result_paths: list[Path]
     rebuild_result: Callable[[Any], Any]
     # Gives the paths of arguments that the function changed and did not return.
     lost_updates: Callable[[], list[str]]
 
 
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    arrays, rebuild = split_arrays({"args": args, "kwargs": kwargs})
+    arguments = {"args": args, "kwargs": kwargs}
+    arrays, rebuild = split_arrays(arguments)
     bases: list[Any] = [a.base if isinstance(a, Adapted) else a for a in arrays]
     for q in filter(is_qarray, bases):
         validate(q)
@@ -69,11 +72,14 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
     def on_arrays(*tracers: Any) -> list[Any]:
         call = rebuild(tracers)
-        results, found["rebuild_result"] = split_arrays(fn(*call["args"], **call["kwargs"]))
+        result = fn(*call["args"], **call["kwargs"])
+        results, found["rebuild_result"] = split_arrays(result)
+        found["paths"] = array_paths(result)
         found["replaced"] = mutation.replaced_paths(call, tracers, results)
         return results
 
     types = [float_type(a) if is_qarray(a) else a for a in bases]
     jaxpr = jax.make_jaxpr(on_arrays)(*types)
     lost_updates = functools.partial(mutation.lost_updates, fn, rebuild, types, found["replaced"])
-    return Traced(jaxpr, arrays, found["rebuild_result"], lost_updates)
+    paths = array_paths(arguments)
+    return Traced(jaxpr, arrays, paths, found["paths"], found["rebuild_result"], lost_updates)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -26,8 +27,12 @@ if TYPE_CHECKING:
 # Takes the weight that it came from and the `Dot`, and returns the product.
 Multiplier = Callable[[Any, "Dot"], jax.Array]
 
-# Starts the name that marks, for `explain`, the floats of a weight that was dequantized.
-DEQUANTIZED = "jaxquant.dequantized"
+# Starts the name that marks, for `explain`, a use of a weight that is not a product on a kernel.
+MARK = "jaxquant.use"
+# Any use but these dequantizes the weight.
+LOOKUP = "lookup, which decodes only the rows that it takes"
+WRITE = "write, which quantizes only the new rows"
+REWRITE = "quantized again as a whole, since it comes back as floats"
 
 
 def static(**kwargs: Any) -> Any:
@@ -114,9 +119,11 @@ class Weight(abc.ABC):
         values = rearrange(values, stored, factors, self.shape)
         for dtype in self.casts:
             values = values.astype(dtype)
-        if self.label is None:
-            return values
-        return checkpoint_name(values, DEQUANTIZED + json.dumps([self.label, use]))
+        return self.marked(values, use)
+
+    def marked(self, a: jax.Array, use: str) -> jax.Array:
+        """Tells `explain`, if it is looking, that `a` comes from this use of the weight."""
+        return a if self.label is None else checkpoint_name(a, MARK + json.dumps([self.label, use]))
 
     def with_source(self, source: Any) -> Self:
         return dataclasses.replace(self, source=source, origin=None)
@@ -131,6 +138,10 @@ class Weight(abc.ABC):
         axes = self.axes.reshape(shape)
         return None if axes is None else self.with_axes(axes)
 
+    def broadcast(self, shape: Sequence[int], placed: Sequence[int]) -> Self | None:
+        """Most kinds can only gain axes of length 1."""
+        return self.reshape(shape) if math.prod(shape) == math.prod(self.shape) else None
+
     def as_indexed(self, axis: int, is_lookup: bool = False) -> Self:
         """Notes that `axis` is about to be indexed, as a stack is."""
         indexed = self.indexed | {factor.axis for factor in self.axes.factors[axis]}
@@ -141,7 +152,9 @@ class Weight(abc.ABC):
 
     def is_selectable(self, axis: int) -> bool:
         factors = self.axes.factors[axis]
-        return len(factors) == 1 and factors[0].axis not in self.structure().whole
+        if len(factors) != 1 or factors[0].is_repeat:
+            return False
+        return factors[0].axis not in self.structure().whole
 
     def select(self, axis: int, selector: Selector, size: int) -> Self | None:
         """Keeps the `size` positions of `axis` that `selector` takes."""
@@ -198,7 +211,9 @@ class Weight(abc.ABC):
             if not self.axes.factors[axis]:
                 continue
             major = self.axes.factors[axis][0]
-            leads = major.size * major.stride == self.source.shape[major.axis]
+            leads = not major.is_repeat and (
+                major.size * major.stride == self.source.shape[major.axis]
+            )
             if leads and major.size % count == 0:
                 entries[major.axis] = entry
                 local = local.resize(major, major.size // count)

@@ -38,6 +38,12 @@ def test_it_compares_both_models(run):
     assert len(figures(output, "Tokens a second")) == 3
 
 
+def test_the_cache_option_counts_in_the_accuracy(run):
+    options = "--format", "int8", "--compute", "float", "--cache"
+    fine, coarse = (figures(run(*options, cache), "KL")[0] for cache in ("int8", "int8,int2"))
+    assert fine < coarse
+
+
 def test_by_default_it_compresses_and_keeps_the_result_for_that_checkpoint(run, tmp_path):
     first, second = run(), run()
     assert "Compressed in" in first
@@ -87,6 +93,8 @@ def test_the_text_may_come_from_windows(run, tmp_path):
         (["--format", "int3.5"], "'int3.5' is not a format"),
         (["--group-size", "rows"], "group_size='rows'"),
         (["--method", "gptq"], "needs --calibration"),
+        (["--cache", "int8,int9"], "'int9' is not a format"),
+        (["--cache", "nvfp4"], "A cache cannot be in nvfp4"),
         (["--prompt", ""], "--prompt is empty"),
         (["--model", "./absent"], r"no folder \./absent"),
         (["--text", "absent.txt"], r"absent\.txt"),

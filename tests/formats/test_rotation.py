@@ -17,6 +17,7 @@ from safetensors import safe_open
 import jaxquant as jq
 from harness import programs, reference
 from harness.reference import FORMATS, assert_close, f64, relative_error
+from jaxquant.formats.rotation import with_input_scales
 from tests import test_lora
 from tests.io.trees import DATA
 from tests.transform import test_sharded_model as sharded
@@ -36,6 +37,7 @@ def rotated(fmt):
 
 def with_uneven_inputs(q):
     """As after calibration, each input of each matrix has a scale of its own."""
+    q = with_input_scales(q)
     factors = np.exp(np.random.default_rng(0).standard_normal(q.input_scales.shape) / 2)
     return dataclasses.replace(q, input_scales=q.input_scales * factors.astype(jnp.bfloat16))
 
@@ -85,7 +87,7 @@ def test_products(rows, depth, fmt, kernel, normal):
 
 def test_a_layer_in_float16_may_pass_its_range_when_rotated(backend, normal):
     q, bias = jq.quantize(normal(64, 8) / 1e5, INT8), normal(8)
-    x = (6e4 * np.sign(f64(q.input_scales))).astype(np.float16)
+    x = (6e4 * reference.input_scales_of(q, 64)[None]).astype(np.float16)
     y = jq.dense(x, q, bias, activation=jnp.tanh, backend=backend)
     assert y.dtype == jnp.float16
     assert_close(y, np.tanh(f64(x) @ reference.decode(q) + bias), 2e-3)
@@ -210,3 +212,11 @@ def test_bad_uses_are_named(normal):
     q = jq.quantize(normal(64, 2), INT8)
     with pytest.raises(TypeError, match="not rotated, but qa is"):
         jq.add(q, q)
+
+
+def test_without_calibration_the_signs_are_not_stored_yet_a_cut_block_shows(normal):
+    q = jq.quantize(normal(128, 4), jq.Format("int8", group_size=32, rotate=True))
+    assert q.bits_per_weight == 9
+    quarter = jax.tree.map(lambda leaf: leaf[:, : leaf.shape[1] // 4], q)
+    with pytest.raises(ValueError, match="cuts a block of the rotation"):
+        jq.dequantize(quarter)

@@ -148,6 +148,17 @@ def test_a_stack_of_weights(fmt, kernel, normal):
         assert_close(got, want, tolerance)
 
 
+@pytest.mark.parametrize("fmt", [*FORMATS[1:5], Format("int3", group_size=16), "fp8_e4m3"], ids=str)
+@pytest.mark.parametrize(("rows", "channels", "depth"), [(1, 32, 600), (3, 2100, 64), (9, 17, 40)])
+@pytest.mark.sweep
+def test_matrices_that_take_turns_channel_by_channel(rows, channels, depth, fmt, backend, normal):
+    q = jq.quantize(normal(2, channels, 3, depth), fmt, axis=-1, batch_dims=1)
+    for spec, inner in (("bhrd,bchd->bhrc", depth), ("bhrc,bchd->bhrd", channels)):
+        x = normal(2, 3, rows, inner)
+        y = jq.quantized(functools.partial(jnp.einsum, spec), backend=backend)(x, q)
+        assert_close(y, np.einsum(spec, f64(x), reference.decode(q)))
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_weight_used_both_ways(rows, kernel, normal):
     q = jq.quantize(normal(128, 256), "int4")

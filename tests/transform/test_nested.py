@@ -288,3 +288,13 @@ def test_explicit_mesh_axes(normal):
     assert_trees_close(got, want)
     chex.assert_trees_all_equal_shapes(got, want)
     assert [jax.typeof(a) for a in got] == [jax.typeof(a) for a in want]
+
+
+def test_a_while_loop_under_vmap_stops_each_row_in_its_own_time(normal):
+    def fn(w, x):
+        def row(x, count):
+            return lax.fori_loop(0, count, lambda _, x: jnp.tanh(x @ w), x)
+
+        return jax.vmap(row)(x, jnp.array([0, 3, 1]))
+
+    assert_runs(fn, jq.quantize(normal(64, 64) / 8, "int4"), normal(3, 64), kernels=1, grad=False)

@@ -21,6 +21,7 @@ from jaxquant.kernels.routing import flat_bounds, flat_index
 from jaxquant.kernels.window import Window
 
 _MOST_GEMV_ROWS = 3  # kMostGemvRows in codes.h
+_MOST_SUMMED_ROWS, _MOST_SUMMED_DEPTH = 4, 512  # As in weighted_sum.h
 
 
 def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None:
@@ -35,6 +36,12 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     has_several = groups_fill_chunks(q) and (
         element_of(q.format).bits == 4 or q.format.element == "int8"
     )
+    if (
+        product.transposed
+        and x.shape[-2] <= _MOST_SUMMED_ROWS
+        and q.shape[-1] <= _MOST_SUMMED_DEPTH
+    ):
+        return f"{library.instructions()} GEMV"
     is_gemv = x.shape[-2] <= (_MOST_GEMV_ROWS if has_several else 1) and not product.transposed
     return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
 
@@ -60,11 +67,13 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     table, unit = _in_small_integers(element) if is_int8 else (element.table or (), 1.0)
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
-    codes, scales, *other_leaves = jax.tree.map(
+    interleaved = 0 if has_byte_scales(q.format) or q.scales.shape[-2] == 1 else product.interleaved
+    by_row = jax.tree.map(lambda a: _as_stored(a, interleaved), (q.codes, q.scales, q.offsets))
+    codes, scales, offsets, *by_matrix = jax.tree.map(
         lambda leaf: lax.collapse(leaf, 0, q.ndim - 2),
-        (q.codes, q.scales, q.offsets, q.block_scales, centre, input_scales),
+        (*by_row, q.block_scales, centre, input_scales),
     )
-    optional = [*other_leaves, matrices, bounds, positions, runs]
+    optional = [offsets, *by_matrix, matrices, bounds, positions, runs]
     settings = library.Settings(
         given=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
         bits=element.bits,
@@ -72,6 +81,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         group=group_length(q.format, q.shape[-1]),
         block=q.format.double_quant,
         run_length=run_length,
+        interleaved=math.prod(q.shape[q.ndim - 2 - interleaved : -2]),
         instructions=library.INSTRUCTIONS.index(library.instructions()),
         transposed=product.transposed,
         int8=is_int8,
@@ -89,6 +99,11 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
     return product.finish(y.reshape(shape), bias)
+
+
+def _as_stored(leaf: jax.Array, interleaved: int) -> jax.Array:
+    """Undoes the transpose that put the batch axes first, so that XLA drops both."""
+    return jnp.moveaxis(leaf, -2, -2 - interleaved).reshape(leaf.shape)
 
 
 def _in_small_integers(element: Element) -> tuple[Table, float]:

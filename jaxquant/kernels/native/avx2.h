@@ -51,6 +51,9 @@ JQ_INLINE Ints LoadHalf(const void* p) { return _mm256_castsi128_si256(Load128(p
 JQ_INLINE Ints LoadUint8(const void* p) {
   return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
 }
+JQ_INLINE Ints LoadInt8(const void* p) {
+  return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
+}
 JQ_INLINE Ints LoadUint16(const void* p) { return _mm256_cvtepu16_epi32(Load128(p)); }
 
 // Reads only the first `count` floats. The other lanes are zero.

@@ -49,6 +49,7 @@ JQ_INLINE Ints LoadBlocks(const uint8_t* p, int64_t stride) {
 JQ_INLINE Ints LoadHalf(const void* p) { return _mm512_castsi256_si512(Load256(p)); }
 
 JQ_INLINE Ints LoadUint8(const void* p) { return _mm512_cvtepu8_epi32(Load128(p)); }
+JQ_INLINE Ints LoadInt8(const void* p) { return _mm512_cvtepi8_epi32(Load128(p)); }
 JQ_INLINE Ints LoadUint16(const void* p) { return _mm512_cvtepu16_epi32(Load256(p)); }
 
 JQ_INLINE Floats LoadFirst(const float* p, int count) {

@@ -98,6 +98,14 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   w.centre = static_cast<const float*>(centre.untyped_data());
 }
 
+// The buffers keep the shapes of a plain stack.
+void ReadInterleaving(int64_t count, Problem& p) {
+  Require(count > 0 && p.w.matrices % count == 0, "interleaved matrices must divide the stack");
+  Require(count == 1 || (!p.w.per_tensor && p.w.scales.type != Type::kByte),
+          "interleaved matrices need float scales for each channel");
+  p.w.interleaved = count;
+}
+
 void ReadRotation(const ffi::AnyBuffer& input_scales, Problem& p) {
   if (input_scales.element_count() == 0) return;
   Require(!p.transposed, "a rotated product must contract the depth");
@@ -169,6 +177,7 @@ Problem ReadProblem(const Call& call) {
   ReadCodes(call, p);
   ReadScales(call.scales, call.offsets, call.settings.group, p);
   ReadBlocks(call.block_scales, call.centre, call.settings.block, call.tree, p);
+  ReadInterleaving(call.settings.interleaved, p);
   ReadRotation(call.input_scales, p);
   ReadRouting(call.index, call.bounds, in[0], p);
   return p;

@@ -9,6 +9,7 @@
 //   Position      says which weight a byte of a quad is. It is in the second half of the chunk if
 //                 the byte's number has the bit kSecondHalfByte, or with none, if quad > 3.
 //   AlongDepth    gives two vectors of one channel's values, from position `first` of a chunk on.
+//                 They are less kFloatZero, so that no bias passes the range of a finite weight.
 #pragma once
 
 namespace jaxquant::JQ_ISA {
@@ -74,12 +75,13 @@ class Panels {
   // A panel that passes the last channel is served from a padded copy. So is the last panel of
   // chunks that are shorter than the 16 bytes that are read at once.
   const uint8_t* At(int64_t channel) {
-    const int64_t bytes = w_.row_bytes();
+    const int64_t bytes = w_.stride();
     if (channel < in_place_) return codes_ + channel * bytes;
-    if (padded_.empty()) {
-      padded_.assign(codes_ + in_place_ * bytes, codes_ + w_.channels * bytes);
-      padded_.resize((kLanes + 1) * bytes);
+    if (padded_.empty() && in_place_ < w_.channels) {
+      padded_.assign(codes_ + in_place_ * bytes,
+                     codes_ + (w_.channels - 1) * bytes + w_.row_bytes());
     }
+    padded_.resize((kLanes + 1) * bytes);
     return padded_.data();
   }
 

@@ -14,6 +14,7 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
   const int64_t span_stride = Arithmetic::kInteger ? x.span_stride() : 0;
   const Span* spans = Arithmetic::kInteger ? x.Spans(row, 0) : nullptr;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk) + std::max(kLanes * stride, kStreamAhead);
+  const bool is_one_piece = stride == x.chunks * Codes::kChunkBytes;
   Floats total[Rows] = {};
   for (int64_t first = 0, spans_left = group_spans; first < x.chunks; first += x.kBlockChunks) {
     const int32_t* steps = x.Steps(row, first);
@@ -22,7 +23,11 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
       int64_t count = std::min(left, span_chunks);
       do {
         // Many short rows defeat the hardware prefetcher, so fetch a later panel.
-        FetchInStreams<kPanelChunkBytes>(ahead);
+        if (is_one_piece) {
+          FetchInStreams<kPanelChunkBytes>(ahead);
+        } else {
+          for (int i = 0; i < kLanes; ++i) Prefetch<2>(chunk, (kBlockSteps + i) * stride);
+        }
         sums.AddChunk(codes, chunk, stride, groups, [&](int r, int step) JQ_LAMBDA {
           return SplatInt(steps[r * kBlockSteps + step]);
         });
@@ -117,7 +122,7 @@ void Gemv(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
   const int64_t tasks = CeilDiv(channels, task_channels), count = segments.size();
 
   Afterwards afterwards = kWait;
-  if (count == 1) {
+  if (count == 1 && w.interleaved == 1) {
     const int64_t matrix = segments[0].matrix,
                   scale_bytes = w.scale_count() * SizeOf(w.scales.type);
     afterwards.weight = w.rows(matrix);
@@ -133,7 +138,7 @@ void Gemv(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
         if (end >= 0) task = own.Next();
         if (task < 0 || task / tasks != index) return {0, 0};
         const int64_t first = task % tasks * task_channels;
-        if (first != end) FetchStart(w.rows(segments[index].matrix) + first * row_bytes);
+        if (first != end) FetchStart(w.rows(segments[index].matrix) + first * w.stride());
         end = std::min(channels, first + task_channels);
         return {first, end};
       });

@@ -56,7 +56,8 @@ struct Int4Codes : IntegerCodes<Int4Codes, 4> {
 
   JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
     Unroll<2>([&](auto i) JQ_LAMBDA {
-      values[i] = ToFloats(And(Nibbles(chunk, first + i * kLanes), SplatInt(15)));
+      const Ints levels = And(Nibbles(chunk, first + i * kLanes), SplatInt(15));
+      values[i] = Sub(ToFloats(levels), Splat(kFloatZero));
     });
   }
 };
@@ -76,9 +77,8 @@ struct Int8Codes : IntegerCodes<Int8Codes, 8> {
   }
 
   JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
-    Unroll<2>([&](auto i) JQ_LAMBDA {
-      values[i] = ToFloats(Xor(LoadUint8(chunk + first + i * kLanes), SplatInt(128)));
-    });
+    Unroll<2>([&](auto i)
+                  JQ_LAMBDA { values[i] = ToFloats(LoadInt8(chunk + first + i * kLanes)); });
   }
 };
 
@@ -125,7 +125,7 @@ struct PlaneCodes : IntegerCodes<PlaneCodes<Bits>, Bits> {
         const Ints plane = SplatInt(Unaligned<int32_t>(chunk + 4 * (Bits - 1 - i)));
         levels = Or(Add(levels, levels), And(ShiftRight(plane, places), SplatInt(1)));
       });
-      values[half] = ToFloats(levels);
+      values[half] = Sub(ToFloats(levels), Splat(PlaneCodes::kFloatZero));
     });
   }
 };

@@ -5,6 +5,7 @@
 namespace jaxquant::JQ_ISA {
 
 struct Strip;
+struct SummedTile;
 
 template <int ChunkSteps>
 class alignas(kCacheLine) Kernel {
@@ -24,10 +25,14 @@ class alignas(kCacheLine) Kernel {
                            int64_t end_chunk, Ints* out) const = 0;
 
   // Writes out[channels][2], with each channel's weights from `column` on. `affine` has each
-  // vector's scale for the first channel. Biases and later scales follow, `groups` floats apart.
+  // vector's scale for the first channel. Those of kBlockSteps channels lie `groups` floats apart,
+  // and then the biases do.
   virtual void DecodeAlongDepth(const uint8_t* first_row, int64_t channels, int64_t column,
                                 const float* const (&affine)[2], int64_t groups,
                                 Ints* out) const = 0;
+
+  // For float compute. See weighted_sum.h.
+  virtual void AddWeighted(const SummedTile& tile, int64_t rows) const = 0;
 
   // Adds a strip's products to sums[rows][kStripColumns].
   virtual void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,

@@ -9,7 +9,7 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
   using Rows = Activations<Arithmetic::kChunkSteps>;
 
   explicit KernelOf(const Weights& w)
-      : codes_(w), stride_(w.row_bytes()), group_chunks_(w.group_chunks()) {
+      : codes_(w), stride_(w.stride()), group_chunks_(w.group_chunks()) {
     this->levels = Arithmetic::template LevelsOf<Codes>();
     this->gemv_rows = Codes::kGemvRows;
     this->tile_rows = Arithmetic::kTileRows;
@@ -64,10 +64,19 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
         Floats values[2];
         codes.AlongDepth(chunk + i * stride, column % kChunk, values);
         Unroll<2>([&](auto half) JQ_LAMBDA {
-          const float* scale = first_scales[half] + 2 * i * groups;
-          out[2 * i + half] = AsInts(MulAdd(values[half], Splat(scale[0]), Splat(scale[groups])));
+          const float* scale = first_scales[half] + i * groups;
+          out[2 * i + half] =
+              AsInts(MulAdd(values[half], Splat(scale[0]), Splat(scale[kBlockSteps * groups])));
         });
       }
+    }
+  }
+
+  void AddWeighted(const SummedTile& tile, int64_t rows) const override {
+    if constexpr (!Arithmetic::kInteger) {
+      WithConstant<kMostSummedRows>(rows, [&](auto count) JQ_LAMBDA {
+        AddWeightedTile<decltype(count)::value>(codes_, stride_, tile);
+      });
     }
   }
 

@@ -58,6 +58,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "stream.h"
 #include "kernel.h"
 #include "gemv.h"
+#include "weighted_sum.h"
 #include "strips.h"
 #include "tile.h"
 #include "gemm.h"
@@ -88,6 +89,7 @@ template <class Arithmetic, class Codes>
 void Run(const Problem& p, const Workers& workers) {
   const KernelOf<Arithmetic, Codes> kernel(p.w);
   if constexpr (!Arithmetic::kInteger) {
+    if (p.transposed && AreWeightedSums(p)) return WeightedSums(p, kernel, workers);
     if (p.transposed) return Multiply<DepthStrips>(p, kernel, workers);
   }
   Multiply<ChannelStrips<Arithmetic::kChunkSteps>>(p, kernel, workers);

@@ -20,6 +20,7 @@ class Settings(NamedTuple):
     group: int
     block: int
     run_length: int
+    interleaved: int
     instructions: int
     transposed: bool
     int8: bool

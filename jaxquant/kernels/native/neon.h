@@ -68,6 +68,10 @@ JQ_INLINE Ints WidenUint16(uint16x8_t v) {
 JQ_INLINE Ints LoadUint8(const void* p) {
   return WidenUint16(vmovl_u8(vld1_u8(static_cast<const uint8_t*>(p))));
 }
+JQ_INLINE Ints LoadInt8(const void* p) {
+  const int16x8_t words = vmovl_s8(vld1_s8(static_cast<const int8_t*>(p)));
+  return {vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words)};
+}
 JQ_INLINE Ints LoadUint16(const void* p) { return WidenUint16(uint16x8_t(LoadHalf(p).low)); }
 
 template <int Half>

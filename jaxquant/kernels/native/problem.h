@@ -30,6 +30,9 @@ constexpr int64_t kRotationBlock = 64;
 // A stack of packed matrices. Each leaf holds the whole stack, and is indexed flat.
 struct Weights {
   int64_t matrices;
+  // So many matrices in a row take turns, a channel each, as the heads of a cache may. Codes,
+  // scales and offsets are then [stack / interleaved, channels, interleaved, ...].
+  int64_t interleaved;
   int64_t channels;
   int64_t depth;
   int bits;
@@ -59,7 +62,11 @@ struct Weights {
   int64_t chunk_bytes() const { return kChunk * bits / 8; }
   int64_t row_bytes() const { return chunks() * chunk_bytes(); }
   int64_t rotated_depth() const { return CeilDiv(depth, kRotationBlock) * kRotationBlock; }
-  const uint8_t* rows(int64_t matrix) const { return codes + matrix * channels * row_bytes(); }
+  int64_t stride() const { return interleaved * row_bytes(); }  // From one channel to the next.
+  int64_t first_row(int64_t matrix) const {
+    return matrix / interleaved * interleaved * channels + matrix % interleaved;
+  }
+  const uint8_t* rows(int64_t matrix) const { return codes + first_row(matrix) * row_bytes(); }
 };
 
 // Consecutive rows that meet one matrix.

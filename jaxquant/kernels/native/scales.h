@@ -60,14 +60,16 @@ class Scales {
         unit_(w.unit * levels.unit),
         tree_(w.centre ? w.tree : nullptr) {}
 
-  void Decode(int64_t first, int64_t count, float* __restrict scale, float* __restrict bias) const {
+  // For levels that are `lowered` by so much.
+  void Decode(int64_t first, int64_t count, float lowered, float* __restrict scale,
+              float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
     if (has_offsets()) Read(w_.offsets, first, count, bias);
     for (int64_t i = 0; i < count; ++i) {
       scale[i] *= unit_;
-      bias[i] = w_.offsets.type == Type::kByte ? -bias[i] * scale[i]
-                : has_offsets()                ? bias[i]
-                                               : -zero_ * scale[i];
+      bias[i] = w_.offsets.type == Type::kByte ? (lowered - bias[i]) * scale[i]
+                : has_offsets()                ? bias[i] + lowered * scale[i]
+                                               : (lowered - zero_) * scale[i];
     }
   }
 
@@ -84,7 +86,7 @@ class Scales {
     const int64_t size = StagingSize() / 2;
     FetchAhead(w_.scales, channel);
     FetchAhead(w_.offsets, channel);
-    Decode(channel * w_.groups, count, out, out + size);
+    Decode(channel * w_.groups, count, 0, out, out + size);
     for (float* values : {out, out + size}) std::fill(values + count, values + size, 0.0f);
     return {out, out + size};
   }
@@ -128,6 +130,7 @@ class Scales {
   void Read(const Values& values, int64_t first, int64_t count, float* out) const {
     const int64_t stored = w_.per_tensor ? 1 : count;
     if (w_.per_tensor) first = 0;
+    if (w_.interleaved > 1) return ReadInterleaved(values, first, count, out);
     if (&values == &w_.scales && values.type == Type::kByte) {
       DecodeBytes(first, stored, out);
     } else {
@@ -136,7 +139,18 @@ class Scales {
     std::fill(out + stored, out + count, out[0]);
   }
 
+  void ReadInterleaved(const Values& values, int64_t first, int64_t count, float* out) const {
+    const int64_t groups = w_.groups;
+    int64_t group = first % groups;
+    int64_t row = (w_.first_row(matrix_) + first / groups * w_.interleaved) * groups;
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = LoadOne(values, row + group);
+      if (++group == groups) group = 0, row += w_.interleaved * groups;
+    }
+  }
+
   JQ_INLINE void FetchAhead(const Values& values, int64_t channel) const {
+    if (w_.interleaved > 1) return;
     const int64_t whole = kLanes * w_.groups, later = channel * w_.groups + 2 * whole;
     const int64_t size = SizeOf(values.type);
     for (int64_t ahead = 0; ahead < whole * size; ahead += kCacheLine) {
@@ -148,7 +162,7 @@ class Scales {
   JQ_INLINE const float* Stage(const Values& values, int64_t channel, float* staging) const {
     const int64_t first = channel * w_.groups, whole = kLanes * w_.groups;
     FetchAhead(values, channel);
-    if (values.type == Type::kFloat32 && first + whole + kSpare <= count_) {
+    if (values.type == Type::kFloat32 && w_.interleaved == 1 && first + whole + kSpare <= count_) {
       return static_cast<const float*>(values.data) + matrix_ * count_ + first;
     }
     const int64_t count = std::clamp<int64_t>(w_.channels - channel, 0, kLanes) * w_.groups;

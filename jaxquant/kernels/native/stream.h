@@ -28,6 +28,7 @@ class Windows {
  public:
   // A window may span only two channels, and a period of them should stay in cache.
   static bool Serve(const Weights& w) {
+    if (w.interleaved > 1) return false;
     if (w.parts() == 2 && w.groups % 2) return false;  // Its last half chunk has no scale.
     return w.chunks() >= kLanes && Period(w) * sizeof(Window<Steps>) <= (64 << 10);
   }

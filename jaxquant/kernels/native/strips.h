@@ -49,7 +49,7 @@ class ChannelStrips {
     const bool is_last = strip + 1 == strips_;
     const int64_t channel = first_ + (is_last ? 0 : strip + 1) * kStripColumns;
     const int64_t offset = (is_last ? end_chunk : first_chunk) * w_.chunk_bytes();
-    return {rows_, channel * w_.row_bytes() + offset, w_.row_bytes(), kStripColumns,
+    return {rows_, channel * w_.stride() + offset, w_.stride(), kStripColumns,
             (end_chunk - first_chunk) * w_.chunk_bytes()};
   }
 
@@ -81,27 +81,29 @@ class DepthStrips {
         scales_(w, matrix, kernel.levels),
         first_(first),
         strips_(CeilDiv(count, kStripColumns)),
-        first_group_(GroupOf(first)),
-        groups_(GroupOf(first + count - 1) + 1 - first_group_),
+        first_group_(HasFewGroups() ? 0 : GroupOf(first)),
+        groups_(HasFewGroups() ? w.groups : GroupOf(first + count - 1) + 1 - first_group_),
         affine_(kBlockSteps * 2 * groups_) {}
 
   // Each strip fetches its share of the next block's rows.
   Lookahead After(int64_t strip, int64_t, int64_t end_chunk) const {
     const int64_t share = CeilDiv(kBlockSteps, strips_), bytes = w_.chunk_bytes();
-    const int64_t offset = (end_chunk * kChunk + strip * share) * w_.row_bytes();
-    return {rows_, offset + first_ / kChunk * bytes, w_.row_bytes(), share,
+    const int64_t offset = (end_chunk * kChunk + strip * share) * w_.stride();
+    return {rows_, offset + first_ / kChunk * bytes, w_.stride(), share,
             CeilDiv(strips_ * kStripColumns, kChunk) * bytes};
   }
 
   // The strips of a block must be decoded in order, since the first decodes the block's scales.
   void Decode(int64_t strip, int64_t first_chunk, int64_t end_chunk, Ints* out) {
-    const int64_t first = first_chunk * kChunk, stride = w_.row_bytes();
+    const int64_t first = first_chunk * kChunk, stride = w_.stride();
     const int64_t steps = (end_chunk - first_chunk) * kChunk;
     const int64_t channels = std::min(steps, w_.channels - first);
-    float* affine = affine_.data();  // [channel][scale or bias][group]
-    for (int64_t i = 0; strip == 0 && i < channels; ++i) {
-      float* scale = affine + i * 2 * groups_;
-      scales_.Decode((first + i) * w_.groups + first_group_, groups_, scale, scale + groups_);
+    float* affine = affine_.data();  // [scale or bias][kBlockSteps][group]
+    const int64_t together = groups_ == w_.groups ? channels : 1;
+    for (int64_t i = 0; strip == 0 && i < channels; i += together) {
+      float* scale = affine + i * groups_;
+      scales_.Decode((first + i) * w_.groups + first_group_, together * groups_,
+                     kernel_.levels.zero, scale, scale + kBlockSteps * groups_);
     }
     const int64_t column = first_ + strip * kStripColumns;
     const auto group = [&](int64_t at) {
@@ -113,6 +115,8 @@ class DepthStrips {
   }
 
  private:
+  // Then it is faster to decode the scales of whole channels, all at once.
+  bool HasFewGroups() const { return w_.groups <= 8; }
   int64_t GroupOf(int64_t column) const { return column / w_.group; }
 
   const Weights& w_;

@@ -1,0 +1,73 @@
+"""Arrays whose rows stand alone, so that some can be replaced without touching the others.
+
+A row is the values along the one axis that groups run along. Every leaf of such an array has the
+other axes in order, and then a row's codes or scales.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.no_gradient import without_gradient
+from jaxquant.formats.packing import CHUNK
+from jaxquant.formats.qarray import Layout, QArray, depth_of, grouped_axes, partial_group
+from jaxquant.formats.quantize import quantize_anywhere
+from jaxquant.formats.rotation import BLOCK, with_fixed_signs
+
+
+def why_rows_share(q: QArray) -> str | None:
+    """What ties the rows of `q` together and how to do without it, or None if nothing does."""
+    fmt = q.format
+    if fmt.group_size == "tensor":
+        return "group_size='tensor' gives all rows one scale. Use 'channel' or a number"
+    if fmt.double_quant:
+        return "double quantization shares a scale between rows. Use double_quant=False"
+    if fmt.scale_dtype == E4M3:
+        return "its FP8 scales lie under one scale for all rows. Use scale_dtype='bfloat16'"
+    if len(q.layout.grouped) != 1:
+        return f"its groups run along axis={q.axis}. Use one axis, such as the last of those"
+    if getattr(q, "input_scales", None) is not None:
+        return "its rotation is that of a weight. Make it with `quantize` or `zeros_like`"
+    return None
+
+
+def have_like_rows(a: QArray, b: QArray) -> bool:
+    """Whether rows can be copied from one to the other as they are stored."""
+    stored = [(q.format, depth_of(q), q.scales.dtype) for q in (a, b)]
+    return stored[0] == stored[1] and not why_rows_share(a) and not why_rows_share(b)
+
+
+def quantize_rows(values: jax.Array, like: QArray, axis: int) -> QArray:
+    """Quantizes `values` along `axis`, in the format of `like`."""
+    values = without_gradient("A write to quantized state", values)
+    return with_fixed_signs(quantize_anywhere(values, like.format, axis, None, "absmax"))
+
+
+def with_leaves(q: QArray, leaves: Sequence[jax.Array], axis: int) -> QArray:
+    """Another array of rows like those of `q`, which lie along its `axis`."""
+    shape = list(leaves[0].shape[:-1])
+    shape.insert(axis, depth_of(q))
+    layout = Layout.of(shape, [axis], batch_dims=max(0, min(axis, len(shape) - 2)))
+    return dataclasses.replace(jax.tree.unflatten(jax.tree.structure(q), leaves), layout=layout)
+
+
+def can_split_rows(q: QArray, depth: int) -> bool:
+    unit = math.lcm(partial_group(q) or 1, BLOCK if q.format.rotate else CHUNK)
+    return not why_rows_share(q) and grouped_axes(q) == (q.ndim - 1,) and depth % unit == 0
+
+
+def split_rows(q: QArray, depth: int) -> QArray:
+    """Reshapes the last axis to `[parts, depth]`. No code moves."""
+    parts = depth_of(q) // depth
+
+    def split(leaf: jax.Array) -> jax.Array:
+        if leaf.shape[-1] == 1:  # One scale for the whole row.
+            return jnp.broadcast_to(leaf[..., None], (*leaf.shape[:-1], parts, 1))
+        return leaf.reshape(*leaf.shape[:-1], parts, -1)
+
+    layout = dataclasses.replace(q.layout, channel_ndim=q.layout.channel_ndim + 1)
+    return dataclasses.replace(jax.tree.map(split, q), layout=layout)

@@ -1,0 +1,167 @@
+"""What each primitive that writes rows does to a `StateWeight`.
+
+A rule quantizes the new rows alone, and applies the primitive to each leaf. It may return None, as
+in `rules`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes
+from jaxquant.formats.rows import have_like_rows, quantize_rows, why_rows_share
+from jaxquant.formats.sharding import explicit_mesh, fitted_specs, with_result_sharding
+from jaxquant.transform.state import StateWeight, is_state
+from jaxquant.transform.weight import WRITE, Weight, values_of
+
+
+def _target(value: Any) -> StateWeight | None:
+    if not is_state(value):
+        return None
+    value.check_writable()
+    return value.settled()
+
+
+def _row_axis(state: StateWeight) -> int:
+    return grouped_axes(state.source)[0]
+
+
+def _written(eqn: JaxprEqn, state: StateWeight, fn: Callable[..., QArray], *args: Any) -> Any:
+    """The state that holds `fn(*args)`, sharded over explicit mesh axes as the float result is."""
+    if (mesh := explicit_mesh(state.source)) is None:
+        written = fn(*args)
+    else:
+        result: Any = eqn.outvars[0].aval
+        specs = fitted_specs(state.source, result.sharding.spec, mesh.shape)
+        written = with_result_sharding(fn, specs, *args)
+    # Fused with a kernel's reshape of it, the write would be repeated into a copy.
+    return state.holding(lax.optimization_barrier(written))
+
+
+def _map_leaves(fn: Callable[..., jax.Array], *parts: QArray) -> QArray:
+    """Like `jax.tree.map`, for arrays that have like rows but may differ in their other axes."""
+    leaves = zip(*map(jax.tree.leaves, parts), strict=True)
+    return jax.tree.unflatten(jax.tree.structure(parts[0]), [fn(*each) for each in leaves])
+
+
+def _on_leaves(
+    eqn: JaxprEqn, state: StateWeight, fn: Callable[..., jax.Array], parts: Sequence[QArray]
+) -> StateWeight:
+    return _written(eqn, state, functools.partial(_map_leaves, fn), *parts)
+
+
+def _dynamic_update_slice(eqn: JaxprEqn, operand: Any, update: Any, *starts: Any) -> Any:
+    if (state := _target(operand)) is None:
+        return None
+    axis = _row_axis(state)
+    if update.shape[axis] != state.shape[axis]:
+        raise operand.cut_group_error(update.shape)
+    corner = [*(starts[a] for a in kept_axes(state.source)), jnp.zeros_like(starts[axis])]
+
+    def write(leaf: jax.Array, rows: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice(leaf, rows, corner, allow_negative_indices=False)
+
+    return _on_leaves(eqn, state, write, [state.source, state.quantized(update, WRITE)])
+
+
+def _scatter(eqn: JaxprEqn, operand: Any, indices: jax.Array, updates: Any) -> Any:
+    if (state := _target(operand)) is None:
+        return None
+    q, axis, numbers = state.source, _row_axis(state), eqn.params["dimension_numbers"]
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    spanned = [a for a in range(q.ndim) if a not in single]
+    in_updates = dict(zip(spanned, numbers.update_window_dims, strict=True))
+    window = [updates.shape[in_updates[a]] if a in spanned else 1 for a in range(q.ndim)]
+    if axis not in spanned or window[axis] != q.shape[axis]:
+        raise operand.cut_group_error(window)
+
+    # In the leaves, the rows' axis has moved to the end.
+    along = in_updates.pop(axis)
+    in_leaves = [*kept_axes(q), axis].index
+    leaf_numbers = numbers._replace(
+        update_window_dims=(
+            *(d - (d > along) for d in in_updates.values()),
+            len(updates.shape) - 1,
+        ),
+        inserted_window_dims=tuple(map(in_leaves, numbers.inserted_window_dims)),
+        scatter_dims_to_operand_dims=tuple(map(in_leaves, numbers.scatter_dims_to_operand_dims)),
+        operand_batching_dims=tuple(map(in_leaves, numbers.operand_batching_dims)),
+    )
+    options = {name: eqn.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+
+    def write(leaf: jax.Array, rows: jax.Array) -> jax.Array:
+        return lax.scatter(leaf, indices, rows, leaf_numbers, **options)
+
+    rows = updates.settled() if is_state(updates) else None
+    if rows and _row_axis(rows) == along and have_like_rows(rows.source, q):
+        return _on_leaves(eqn, state, write, [q, rows.source])
+    values = state.marked(values_of(updates, "being written"), WRITE)
+    return _on_leaves(eqn, state, write, [q, quantize_rows(values, q, along)])
+
+
+def _concatenate(eqn: JaxprEqn, *parts: Any) -> StateWeight | None:
+    return _joined(eqn, parts, eqn.params["dimension"])
+
+
+def _stack(eqn: JaxprEqn, *parts: Any) -> StateWeight | None:
+    axis, shape = eqn.params["axis"], parts[0].shape
+    return _joined(eqn, [part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+
+def _joined(eqn: JaxprEqn, parts: Sequence[Any], axis: int) -> StateWeight | None:
+    first = next(filter(is_state, parts))
+    if why_rows_share(first.source) and all(isinstance(part, Weight) for part in parts):
+        return None  # These are weights that are passed along with the state.
+    state = _target(first)
+    if state is None or axis == _row_axis(state):
+        return None
+    if any(is_state(part) and state.as_own(part) is None for part in parts):
+        return None  # Keys beside values, say, which would be rounded again.
+    at = kept_axes(state.source).index(axis)
+    packed = [state.quantized(part, WRITE) for part in parts]
+    return _on_leaves(eqn, state, lambda *leaves: lax.concatenate(leaves, at), packed)
+
+
+def select(eqn: JaxprEqn, args: Sequence[Any], varying: Sequence[set[int]]) -> StateWeight | None:
+    """`select_n`, given the axes along which each operand may vary."""
+    first = next(filter(is_state, args))
+    if (state := _target(first)) is None:
+        return None
+    axis, shape = _row_axis(state), state.shape
+    if axis in varying[0]:
+        new = [axes for a, axes in zip(args[1:], varying[1:], strict=True) if not is_state(a)]
+        if any(axes and axis not in axes for axes in new):
+            raise first.cut_group_error([1 if a in varying[0] else n for a, n in enumerate(shape)])
+        return None
+
+    def distinct(a: Any, axes: set[int]) -> Any:
+        """Undoes a broadcast."""
+        if isinstance(a, Weight):
+            return a
+        a = lax.broadcast_to_rank(a, len(shape))
+        return a[tuple(slice(None if i in axes else 1) for i in range(a.ndim))]
+
+    def choose(which: jax.Array, *leaves: jax.Array) -> jax.Array:
+        whole = jnp.broadcast_shapes(*(leaf.shape for leaf in leaves))
+        return lax.select_n(*(jnp.broadcast_to(a, whole) for a in (which, *leaves)))
+
+    def run(which: jax.Array, *cases: Any) -> QArray:
+        which = jnp.moveaxis(distinct(which, varying[0]), axis, -1)
+        narrowed = (distinct(a, axes | {axis}) for a, axes in zip(cases, varying[1:], strict=True))
+        packed = (state.quantized(case, WRITE) for case in narrowed)
+        return _map_leaves(functools.partial(choose, which), *packed)
+
+    return _written(eqn, state, run, *args)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "dynamic_update_slice": _dynamic_update_slice,
+    "scatter": _scatter,
+    "concatenate": _concatenate,
+    "stack": _stack,
+}
