@@ -45,7 +45,8 @@ test-sweeps: $(VENV)/installed-test
 # Needs no Flax, so a new environment gets the newest JAX even while Flax lags behind it.
 test-core: $(VENV)/installed-test-core
 	$(OPTIMIZED) $(PYTEST) $(SAMPLE) tests/formats tests/kernels tests/ops tests/transform \
-	    tests/optim/test_adamw.py --ignore tests/transform/test_frameworks.py $(ARGS)
+	    tests/optim/test_adamw.py --ignore tests/transform/test_frameworks.py \
+	    --ignore tests/transform/test_state_in_models.py $(ARGS)
 
 # The kernels' suite, in Pallas's interpreters.
 test-interpreted: $(VENV)/installed-test

@@ -173,6 +173,9 @@ def decode(q, table=None):
     if q.format.rotate:
         depth = rows.shape[-1]
         rows = rows @ rotation_of(depth) * input_scales_of(q, depth)
+    if hasattr(q, "order"):
+        stored, rows = rows, np.empty_like(rows)
+        np.put_along_axis(rows, np.broadcast_to(q.order, rows.shape), stored, axis=-1)
     return _to_shape(rows, q)
 
 

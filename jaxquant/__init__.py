@@ -7,6 +7,7 @@ from jaxquant.calibration.report import report
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.fake_quantize import fake_quantize
 from jaxquant.formats.format import Format
+from jaxquant.formats.from_codes import from_codes
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import quantize, zeros_like
 from jaxquant.formats.sharding import shardings
@@ -28,6 +29,7 @@ __all__ = [
     "dequantize",
     "explain",
     "fake_quantize",
+    "from_codes",
     "io",
     "load",
     "lora",

@@ -16,7 +16,6 @@ from jaxquant.formats.trees import flatten, path_name
 from jaxquant.transform.tracing import is_array
 
 _HEADER = ("leaf", "shape", "before", "after", "bits", "error", "format")
-_RIGHT_ALIGNED = range(2, 6)
 
 
 def report(params: Any, qparams: Any) -> str:
@@ -40,7 +39,7 @@ def report(params: Any, qparams: Any) -> str:
     before, after = ([pair for pair in side if pair[0] in distinct] for side in (before, after))
     rows = [_row(path, w, q) for (path, w), (_, q) in zip(before, after, strict=True)]
     total = _sizes([w for _, w in before], [q for _, q in after])
-    return _table([_HEADER, *rows, ("total", "", *total, "", "")])
+    return table([_HEADER, *rows, ("total", "", *total, "", "")], right_aligned=range(2, 6))
 
 
 def _arrays_by_path(tree: Any) -> list[tuple[str, Any]]:
@@ -54,14 +53,14 @@ def _row(path: str, w: Any, q: Any) -> tuple[str, ...]:
     if w.shape != q.shape:
         raise ValueError(f"{path!r} has shape {w.shape} in params, but {q.shape} in qparams.")
     if is_qarray(q):
-        error, note = f"{float(_relative_error(w, q)):.2%}", f"{_briefly(q.format)}, axis={q.axis}"
+        error, note = f"{float(_relative_error(w, q)):.2%}", f"{briefly(q.format)}, axis={q.axis}"
     else:
         reason = why_not_a_weight(q) or "no matrix product uses it, or it was chosen to stay"
         error, note = "", f"left as {q.dtype}: {reason}"
     return (path, "x".join(map(str, w.shape)), *_sizes([w], [q]), error, note)
 
 
-def _briefly(fmt: Format) -> str:
+def briefly(fmt: Format) -> str:
     if isinstance(fmt.element, str):
         return repr(fmt)
     return repr(fmt).replace(repr(fmt.element), "a table of 16 values")
@@ -84,11 +83,11 @@ def _sizes(before: list[Any], after: list[Any]) -> tuple[str, str, str]:
     return f"{old:,}", f"{new:,}", f"{8 * new / weights:.2f}" if weights else ""
 
 
-def _table(rows: list[tuple[str, ...]]) -> str:
+def table(rows: list[tuple[str, ...]], right_aligned: range) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
     def line(row: tuple[str, ...]) -> str:
         cells = enumerate(zip(row, widths, strict=True))
-        return "  ".join(c.rjust(n) if i in _RIGHT_ALIGNED else c.ljust(n) for i, (c, n) in cells)
+        return "  ".join(c.rjust(n) if i in right_aligned else c.ljust(n) for i, (c, n) in cells)
 
     return "\n".join(line(row).rstrip() for row in rows)

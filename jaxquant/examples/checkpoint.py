@@ -1,170 +1,170 @@
-"""Reads a Llama-family checkpoint in Hugging Face's layout, from a folder or from the hub."""
+"""Between a checkpoint's named tensors and the parameters of the example decoder."""
 
+import contextlib
 import dataclasses
-import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.flax
 
-from jaxquant import QArray, dequantize, io
+from jaxquant import QArray, dequantize
+from jaxquant.examples import source
 from jaxquant.examples.llama import Config, Params
+from jaxquant.examples.settings import Settings, config_of, count, expert_count, model_type
+from jaxquant.examples.source import locate
+from jaxquant.io.pretrained import load_weight
+from jaxquant.io.unread import flag
 
-_WEIGHTS = "model*.safetensors"
+__all__ = ["load", "locate"]
 
-# Settings that the model has no code for, with the one value that it takes.
-_REQUIRED = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-}
+_HEAD = "lm_head.weight"
+# Stored rotary frequencies add nothing, and the example does not round activations by fixed scales.
+_IGNORED = (
+    "inv_freq",
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "k_scale",
+    "v_scale",
+)
 
 
-def locate(model: str) -> Path:
-    """The folder `model`, or else the download of the hub repository of that name."""
-    if Path(model).is_dir():
-        return Path(model)
-    if Path(model).is_absolute() or model.startswith("."):
-        raise FileNotFoundError(f"There is no folder {model}.")
-    wanted = ["config.json", "tokenizer.json", _WEIGHTS, "model.safetensors.index.json"]
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    """Where one parameter comes from. The tensors of a list are stacked."""
+
+    names: str | list[str]
+    shape: tuple[int, ...]  # Of each tensor.
+    is_transposed: bool = False
+
+    def all_names(self) -> list[str]:
+        return [self.names] if isinstance(self.names, str) else self.names
 
 
 def load(folder: Path) -> tuple[Config, Params]:
-    """The model's configuration and its float32 parameters. bitsandbytes' stay quantized."""
-    path = folder / "config.json"
-    try:
-        settings = json.loads(path.read_bytes())
-        config, is_quantized = _config(settings), _is_bitsandbytes(settings)
-        width, hidden, vocabulary, heads = (
-            _count(settings, name)
-            for name in ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads")
+    """The configuration and the float32 parameters of a folder or file. QArrays stay quantized."""
+    with contextlib.ExitStack() as files:
+        return assemble(source.open_model(folder, files))
+
+
+def assemble(
+    model: source.Model, on_read: Callable[[int], Any] = lambda count: None
+) -> tuple[Config, Params]:
+    """Checks the model's tensors against its settings, and then reads them."""
+    config, slots = _describe(model)
+    wanted = {name: slot.shape for slot in jax.tree.leaves(slots) for name in slot.all_names()}
+    for name, shape in wanted.items():
+        if name not in model.weights:
+            raise ValueError(f"No file of {model.path} holds {name}.")
+        if (found := np.shape(model.weights[name])) != shape:
+            raise ValueError(f"{name} has shape {found}, but {model.settings_file} needs {shape}.")
+    for name in model.weights:
+        is_zero_bias = (
+            name.endswith(".bias") and name not in wanted and not _read(model, name).any()
         )
-    except KeyError as error:
-        raise ValueError(f"{path} lacks the setting {error}.") from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path}: {error}") from None
-    queries, keys = heads * config.head_dim, config.kv_heads * config.head_dim
-    attention = {
-        "q": (queries, width),
-        "k": (keys, width),
-        "v": (keys, width),
-        "o": (width, queries),
-    }
-    mlp = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    tensors: Params = io.load_bitsandbytes(folder) if is_quantized else _read_tensors(folder)
+        if name not in wanted and not name.endswith(_IGNORED) and not is_zero_bias:
+            raise ValueError(
+                f"The model that {model.settings_file} describes has no use for {name}."
+            )
 
-    def take(name: str, *shape: int) -> jax.Array | QArray:
-        if (tensor := tensors.pop(f"{name}.weight", None)) is None:
-            raise ValueError(f"No safetensors file in {folder} holds {name}.weight.")
-        if tensor.shape != shape:
-            raise ValueError(f"{name}.weight has shape {tensor.shape}, but {path} needs {shape}.")
-        if isinstance(tensor, QArray):
-            return dataclasses.replace(tensor, dtype=np.dtype(np.float32))
-        return tensor.astype(jnp.float32)
+    def fill(slot: _Slot) -> Any:
+        parts = [_read(model, name) for name in slot.all_names()]
+        on_read(len(parts))
+        parts = [part.T if slot.is_transposed else part for part in parts]
+        if isinstance(slot.names, str):
+            return parts[0]
+        if len(set(map(jax.tree.structure, parts))) > 1:
+            raise ValueError(f"The experts beside {slot.names[0]} are not all in one format.")
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
 
-    def linears(prefix: str, shapes: dict[str, tuple[int, int]]) -> Params:
-        return {name: take(f"{prefix}.{name}_proj", *shape).T for name, shape in shapes.items()}
-
-    def layer(prefix: str) -> Params:
-        return {
-            "attn_norm": take(f"{prefix}.input_layernorm", width),
-            "attn": linears(f"{prefix}.self_attn", attention),
-            "mlp_norm": take(f"{prefix}.post_attention_layernorm", width),
-            "mlp": linears(f"{prefix}.mlp", mlp),
-        }
-
-    params = {
-        "embedding": take("model.embed_tokens", vocabulary, width),
-        "layers": [layer(f"model.layers.{i}") for i in range(config.layers)],
-        "norm": take("model.norm", width),
-    }
-    is_tied = settings.get("tie_word_embeddings", False)
-    if not is_tied or "lm_head.weight" in tensors:
-        head = take("lm_head", vocabulary, width)
-        # As in transformers, a stored head that differs wins over the setting.
-        if not is_tied or not jnp.array_equal(*dequantize((head, params["embedding"]))):
-            params["head"] = head
-    # Some checkpoints also store the rotary frequencies, which add nothing.
-    if unused := sorted(name for name in tensors if not name.endswith("inv_freq")):
-        raise ValueError(f"The model that {path} describes has no use for {unused[0]}.")
+    params = jax.tree.map(fill, slots)
+    # As in transformers, a stored head that differs wins over the setting.
+    is_tied = flag(model.settings, "tie_word_embeddings", False) and "head" in params
+    if is_tied and jnp.array_equal(*dequantize((params["head"], params["embedding"]))):
+        del params["head"]
     return config, params
 
 
-def _read_tensors(folder: Path) -> dict[str, jax.Array]:
-    tensors = {}
-    for file in sorted(folder.glob(_WEIGHTS)):
-        try:
-            tensors.update(safetensors.flax.load_file(file))
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{file}: {error}") from None
-    return tensors
+def disassemble(model: source.Model, params: Params) -> dict[str, Any]:
+    """The inverse of `assemble`."""
+    slots = {name: part for name, part in _describe(model)[1].items() if name in params}
+    weights = {}
+
+    def empty(slot: _Slot, param: Any) -> None:
+        for i, name in enumerate(slot.all_names()):
+            part = param if name == slot.names else jax.tree.map(lambda a, i=i: a[i], param)
+            weights[name] = part.T if slot.is_transposed else part
+
+    jax.tree.map(empty, slots, params)
+    return weights
 
 
-def _is_bitsandbytes(settings: dict[str, Any]) -> bool:
-    if (quantization := settings.get("quantization_config")) is None:
-        return False
-    if (method := quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes":
-        raise ValueError(f"quant_method is {method!r}, and this example takes only 'bitsandbytes'.")
-    return True
+def _read(model: source.Model, name: str) -> Any:
+    with model.naming():
+        weight = load_weight(name, model.weights[name])
+    if isinstance(weight, QArray):
+        return dataclasses.replace(weight, dtype=np.dtype(np.float32))
+    return jnp.asarray(weight, jnp.float32)
 
 
-def _config(settings: dict[str, Any]) -> Config:
-    for name, value in _REQUIRED.items():
-        if settings.get(name, value) != value:
-            raise ValueError(
-                f"{name} is {settings[name]!r}, and this example takes only {value!r}."
-            )
-    heads = _count(settings, "num_attention_heads")
-    head_dim = _count(settings, "head_dim", _count(settings, "hidden_size") // heads)
-    return Config(
-        layers=_count(settings, "num_hidden_layers"),
-        kv_heads=_count(settings, "num_key_value_heads", heads),
-        head_dim=head_dim,
-        norm_eps=_positive(settings, "rms_norm_eps"),
-        rotary_frequencies=tuple(_rotary_frequencies(settings, head_dim).tolist()),
-    )
+def _describe(model: source.Model) -> tuple[Config, Params]:
+    try:
+        config = config_of(model.settings)
+        slots = _slots(model.settings, config)
+        if flag(model.settings, "tie_word_embeddings", False) and _HEAD not in model.weights:
+            del slots["head"]
+        return config, slots
+    except KeyError as error:
+        raise ValueError(f"{model.settings_file} lacks the setting {error}.") from None
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"{model.settings_file}: {error}") from None
 
 
-def _rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
-    # The order is that of transformers: the old field wins, and either wins over `rope_theta`.
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    theta = _positive({"rope_theta": settings.get("rope_theta", 10000)} | rope, "rope_theta")
-    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return frequencies
-    if kind != "llama3":
-        raise ValueError(f"rope_type is {kind!r}, and this example takes 'default' or 'llama3'.")
-    # Llama 3 slows the frequencies that turn only a few times within the original context.
-    context, low, high, factor = (
-        _positive(rope, name)
-        for name in (
-            "original_max_position_embeddings",
-            "low_freq_factor",
-            "high_freq_factor",
-            "factor",
-        )
-    )
-    turns = context * frequencies / (2 * np.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return frequencies * (kept + (1 - kept) / factor)
+def _slots(settings: Settings, config: Config) -> Params:
+    """A tree like the parameters."""
+    width, vocabulary = count(settings, "hidden_size"), count(settings, "vocab_size")
+
+    def layer(i: int) -> Params:
+        prefix = f"model.layers.{i}"
+        return {
+            "attn_norm": _Slot(f"{prefix}.input_layernorm.weight", (width,)),
+            "attn": _attention_slots(f"{prefix}.self_attn", settings, config),
+            "mlp_norm": _Slot(f"{prefix}.post_attention_layernorm.weight", (width,)),
+            "mlp": _mlp_slots(f"{prefix}.mlp", settings, expert_count(settings, i)),
+        }
+
+    return {
+        "embedding": _Slot("model.embed_tokens.weight", (vocabulary, width)),
+        "layers": [layer(i) for i in range(config.layers)],
+        "norm": _Slot("model.norm.weight", (width,)),
+        "head": _Slot(_HEAD, (vocabulary, width)),
+    }
 
 
-def _positive(settings: dict[str, Any], name: str) -> float:
-    if not 0 < float(settings[name]) < np.inf:
-        raise ValueError(f"{name} is {settings[name]!r}, and must be a positive number.")
-    return float(settings[name])
+def _attention_slots(prefix: str, settings: Settings, config: Config) -> Params:
+    kind, width = model_type(settings), count(settings, "hidden_size")
+    queries = count(settings, "num_attention_heads") * config.head_dim
+    keys = config.kv_heads * config.head_dim
+    shapes = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
+    slots = {n: _Slot(f"{prefix}.{n}_proj.weight", shape, True) for n, shape in shapes.items()}
+    biased = "qkv" if kind == "qwen2" else "qkvo" if flag(settings, "attention_bias", False) else ""
+    for name in biased:
+        slots[f"{name}_bias"] = _Slot(f"{prefix}.{name}_proj.bias", shapes[name][:1])
+    for name in "qk" if kind.startswith("qwen3") else "":
+        slots[f"{name}_norm"] = _Slot(f"{prefix}.{name}_norm.weight", (config.head_dim,))
+    return slots
 
 
-def _count(settings: dict[str, Any], name: str, default: int | None = None) -> int:
-    if default is not None and not settings.get(name):
-        return default
-    if not (value := _positive(settings, name)).is_integer():
-        raise ValueError(f"{name} is {settings[name]!r}, and must be a whole number.")
-    return int(value)
+def _mlp_slots(prefix: str, settings: Settings, experts: int) -> Params:
+    width = count(settings, "hidden_size")
+    hidden = count(settings, "moe_intermediate_size" if experts else "intermediate_size")
+    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    if not experts:
+        return {n: _Slot(f"{prefix}.{n}_proj.weight", shape, True) for n, shape in shapes.items()}
+    return {"router": _Slot(f"{prefix}.gate.weight", (experts, width), True)} | {
+        n: _Slot([f"{prefix}.experts.{i}.{n}_proj.weight" for i in range(experts)], shape, True)
+        for n, shape in shapes.items()
+    }

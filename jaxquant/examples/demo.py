@@ -16,7 +16,7 @@ import numpy as np
 from huggingface_hub.errors import HFValidationError
 
 import jaxquant as jq
-from jaxquant.examples import checkpoint, compressed, llama, measure, text
+from jaxquant.examples import checkpoint, compressed, flags, llama, measure, text
 from jaxquant.formats.format import element_of
 
 _FORMAT = "int4"
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     is_float = options.compute == "float" or element_of(fmt).float8 is not None
     compute = None if is_float else options.compute
     weight = loaded[0] if loaded else qparams["layers"][0]["mlp"]["up"]
-    print("Kernel:", jq.explain(np.zeros(weight.shape[0], np.float32), weight, compute=compute))
+    print("Kernel:", jq.explain(np.zeros(weight.shape[-2], np.float32), weight, compute=compute))
 
     element = str(fmt.element) if loaded or given else "compressed"
     wrap = functools.partial(jq.quantized, compute=compute)
@@ -122,36 +122,29 @@ def _quantize(options: Any, fmt: jq.Format, config: Any, params: Any, tokenizer:
 
 
 def _parser() -> argparse.ArgumentParser:
-    def positive(text: str) -> int:
-        if not text.isdecimal() or not int(text):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-        return int(text)
-
     parser = argparse.ArgumentParser(prog="python -m jaxquant.examples.demo", description=__doc__)
     add = parser.add_argument
     add(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M",
-        help="a hub name or a folder, in floats or 4-bit bitsandbytes (%(default)s)",
+        help="a hub name, a folder or a GGUF file, in floats or quantized (%(default)s)",
     )
     add("--format", help=f"an element, such as nf4, int8 or mxfp4 ({_FORMAT})")
-    add(
-        "--group-size",
-        type=lambda text: int(text) if text.isdecimal() else text,
-        help="a number, channel or tensor (the format's default)",
-    )
-    add("--offset", choices=["int", "float"], help="a zero point or a float offset for each group")
-    add("--double-quant", action="store_true", help="store each scale in one byte")
+    flags.add_format_options(add)
     add("--method", choices=["absmax", "search", "gptq"], help="how to round (absmax)")
     add("--calibration", type=Path, help="a UTF-8 file, which gptq needs and search can use")
-    add("--compute", choices=["int8", "float"], default="int8", help="arithmetic (%(default)s)")
-    add("--cache", help="an element for the KV cache, or int8,int4 for keys and values (float32)")
+    flags.add_running_options(add)
     add("--prompt", default="The best way to learn a new language is", help="the text to continue")
-    add("--tokens", type=positive, default=64, help="how many to generate (%(default)s)")
+    add(
+        "--tokens",
+        type=flags.positive_integer,
+        default=64,
+        help="how many to generate (%(default)s)",
+    )
     add("--text", type=Path, help="a UTF-8 file on which to measure perplexity")
     add(
         "--windows",
-        type=positive,
+        type=flags.positive_integer,
         default=4,
         help=f"of {text.WINDOW} tokens, to score (%(default)s)",
     )

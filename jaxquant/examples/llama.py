@@ -1,5 +1,6 @@
 """A Llama-family language model with a KV cache, in ordinary JAX. It knows nothing of quantization.
 
+The parameters decide whether a layer has Qwen2's biases, or Qwen3's norms of heads or its experts.
 Linear weights are `[in, out]`. With one row, XLA:CPU runs `x @ w` three times as fast as `x @ w.T`.
 """
 
@@ -24,6 +25,9 @@ class Config:
     head_dim: int
     norm_eps: float
     rotary_frequencies: tuple[float, ...]
+    windows: tuple[int | None, ...] = ()  # How many tokens each layer sees, if that is limited.
+    experts_per_token: int = 0
+    normalizes_experts: bool = False  # Whether the chosen experts' shares add up to one.
 
 
 def empty_cache(config: Config, batch: int, length: int, dtype: Any = jnp.float32) -> Cache:
@@ -65,7 +69,7 @@ def decode(
     def advance(state: tuple[jax.Array, Cache], offset: jax.Array) -> tuple[Any, jax.Array]:
         token, cache = state
         scores, cache = step(params, token[:, None], cache, position + offset, config)
-        token = _likeliest(scores).astype(token.dtype)
+        token = likeliest(scores).astype(token.dtype)
         return (token, cache), token
 
     return lax.scan(advance, (token, cache), jnp.arange(count))[1].T
@@ -86,7 +90,7 @@ def sample(
     return lax.scan(advance, (first, cache), jnp.arange(count))[1].T
 
 
-def _likeliest(scores: jax.Array) -> jax.Array:
+def likeliest(scores: jax.Array) -> jax.Array:
     """`argmax`, as two reductions that XLA:CPU vectorizes."""
     ids = jnp.arange(scores.shape[-1], dtype=jnp.float32)[None]
     return jnp.where(scores == scores.max(-1, keepdims=True), ids, ids[0, -1]).min(-1)
@@ -100,31 +104,70 @@ def _hidden(
     angles = jnp.outer(positions, jnp.array(config.rotary_frequencies, jnp.float32))
     rotation = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     updated = []
-    for layer, past in zip(params["layers"], cache, strict=True):
-        x, present = _layer(layer, x, past, positions, rotation, config)
+    windows = config.windows or [None] * config.layers
+    for layer, past, window in zip(params["layers"], cache, windows, strict=True):
+        x, present = _layer(layer, x, past, positions, rotation, window, config)
         updated.append(present)
     return x, updated
 
 
-@functools.partial(jax.jit, static_argnames="config")  # So that it is traced once for all layers.
+# The `jit` has it traced once for all layers.
+@functools.partial(jax.jit, static_argnames=("window", "config"))
 def _layer(
-    params: Params, x: jax.Array, past: Any, positions: jax.Array, rotation: Any, config: Config
+    params: Params,
+    x: jax.Array,
+    past: Any,
+    positions: jax.Array,
+    rotation: Any,
+    window: int | None,
+    config: Config,
 ) -> tuple[jax.Array, Any]:
     normed = _rms_norm(x, params["attn_norm"], config)
-    attended, present = _attention(params["attn"], normed, past, positions, rotation, config)
+    attended, present = _attention(
+        params["attn"], normed, past, positions, rotation, window, config
+    )
     x += attended
     normed, mlp = _rms_norm(x, params["mlp_norm"], config), params["mlp"]
-    gated = jax.nn.silu(normed @ mlp["gate"]) * (normed @ mlp["up"])
-    return x + gated @ mlp["down"], present
+    return x + (_experts(mlp, normed, config) if "router" in mlp else _mlp(mlp, normed)), present
+
+
+def _mlp(params: Params, x: jax.Array, multiply: Any = jnp.matmul) -> jax.Array:
+    gated = jax.nn.silu(multiply(x, params["gate"])) * multiply(x, params["up"])
+    return multiply(gated, params["down"])
+
+
+def _experts(params: Params, x: jax.Array, config: Config) -> jax.Array:
+    """Each token goes through the few experts that the router ranks highest."""
+    rows, count = x.reshape(-1, x.shape[-1]), config.experts_per_token
+    shares, chosen = lax.top_k(jax.nn.softmax((rows @ params["router"]).astype(jnp.float32)), count)
+    if config.normalizes_experts:
+        shares /= shares.sum(-1, keepdims=True)
+    # `ragged_dot` needs each expert's tokens side by side.
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.bincount(chosen.ravel(), length=len(params["up"]))
+    y = _mlp(params, rows[order // count], lambda x, w: lax.ragged_dot(x, w, sizes))
+    y = y[jnp.argsort(order)].reshape(len(rows), count, -1)
+    return (y * shares[..., None].astype(y.dtype)).sum(1).reshape(x.shape)
 
 
 def _attention(
-    params: Params, x: jax.Array, past: Any, positions: jax.Array, rotation: Any, config: Config
+    params: Params,
+    x: jax.Array,
+    past: Any,
+    positions: jax.Array,
+    rotation: Any,
+    window: int | None,
+    config: Config,
 ) -> tuple[jax.Array, Any]:
     batch, length, _ = x.shape
 
+    def project(x: jax.Array, name: str) -> jax.Array:
+        y = x @ params[name]
+        return y + params[f"{name}_bias"][None, None] if f"{name}_bias" in params else y
+
     def heads(name: str) -> jax.Array:
-        return (x @ params[name]).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
+        y = project(x, name).reshape(batch, length, -1, config.head_dim).swapaxes(1, 2)
+        return _rms_norm(y, params[f"{name}_norm"], config) if f"{name}_norm" in params else y
 
     # The query heads that share a key head are stacked as rows, so the cache is read as it lies.
     queries, keys, values = (
@@ -136,9 +179,11 @@ def _attention(
     scores = queries @ keys * config.head_dim**-0.5
     rows = jnp.tile(positions, queries.shape[1] // length)
     visible = jnp.arange(keys.shape[2])[None, :] <= rows[:, None]
+    if window is not None:
+        visible &= jnp.arange(keys.shape[2])[None, :] > rows[:, None] - window
     mixed = jax.nn.softmax(jnp.where(visible[None], scores, -jnp.inf)) @ values
     mixed = mixed.reshape(batch, -1, length, config.head_dim).swapaxes(1, 2)
-    return mixed.reshape(batch, length, -1) @ params["o"], (keys, values)
+    return project(mixed.reshape(batch, length, -1), "o"), (keys, values)
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

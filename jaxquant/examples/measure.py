@@ -24,11 +24,15 @@ class Model:
     # Of the keys and of the values. `wrap` must then take `state_argnums`, as `quantized` does.
     cache_formats: tuple[jq.Format, jq.Format] | None = None
 
-    def jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """If the cache is quantized, `fn` must take it after the parameters and the tokens."""
+    def jit(
+        self, fn: Callable[..., Any], donates_cache: bool = False, **options: Any
+    ) -> Callable[..., Any]:
+        """`fn` must take a cache that is quantized or donated after the parameters and tokens."""
         bound = functools.partial(fn, config=self.config, **options)
         wrapped = self.wrap(bound, state_argnums=2) if self.cache_formats else self.wrap(bound)
-        return functools.partial(jax.jit(wrapped), self.params)
+        return functools.partial(
+            jax.jit(wrapped, donate_argnums=2 if donates_cache else ()), self.params
+        )
 
     def empty_cache(self, batch: int, length: int) -> Any:
         make = functools.partial(llama.empty_cache, self.config, batch, length)

@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from jaxquant import io
+from jaxquant.examples import gguf_tokenizer
+from jaxquant.io.folder import directory_of
+
 WINDOW = 512
 
 # For a user who gives no text.
@@ -32,11 +36,16 @@ def read(path: Path) -> str:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    path = folder / "tokenizer.json"
+    """That of a model's folder, or of a file in it, or of a GGUF file."""
+    is_gguf = folder.suffix == ".gguf"
+    path = folder if is_gguf else directory_of(folder) / "tokenizer.json"
     try:
+        if is_gguf:
+            settings = gguf_tokenizer.describe(io.gguf_metadata(path))
+        else:
+            settings = json.loads(path.read_bytes())
         # As in transformers, a text is neither cut nor padded unless the caller asks.
-        settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        tokenizer = Tokenizer.from_str(json.dumps(settings | {"truncation": None, "padding": None}))
     except Exception as error:  # The library raises nothing more specific.
         raise ValueError(f"{path} cannot be read as a tokenizer: {error}") from None
     # Version 1 has a compile step. Environments with transformers still have an earlier one.

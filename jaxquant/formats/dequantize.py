@@ -7,19 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats.basis import basis_of, from_stored, has_basis
 from jaxquant.formats.format import element_of, group_length
 from jaxquant.formats.levels import to_weights
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
 from jaxquant.formats.qarray import (
     QArray,
-    RotatedQArray,
     depth_of,
     grouped_axes,
     is_qarray,
     kept_axes,
     padded_depth_of,
 )
-from jaxquant.formats.rotation import hadamard, input_scales_of
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.sharding import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.trees import flatten
@@ -49,8 +48,8 @@ def _dequantize(q: QArray) -> jax.Array:
 
 
 def _to_floats(q: QArray) -> jax.Array:
-    if isinstance(q, RotatedQArray):
-        return _in_own_shape(_unrotated(q), q)
+    if has_basis(q):
+        return _in_own_shape(_saturated_rows(q), q)
     values = decode(q)
     # A weight near the dtype's limit may round past it. Only a broken scale may give infinity.
     largest = float(jnp.finfo(q.dtype).max)
@@ -61,7 +60,7 @@ def _to_floats(q: QArray) -> jax.Array:
     return _in_own_shape(merge_groups(values.astype(q.dtype), depth_of(q)), q)
 
 
-def _unrotated(q: RotatedQArray) -> jax.Array:
+def _saturated_rows(q: QArray) -> jax.Array:
     rows, largest = decode_rows(q), float(jnp.finfo(q.dtype).max)
     return jnp.where(jnp.isfinite(rows), jnp.clip(rows, -largest, largest), rows).astype(q.dtype)
 
@@ -74,7 +73,7 @@ def _in_own_shape(rows: jax.Array, q: QArray) -> jax.Array:
 def decode_rows(q: QArray) -> jax.Array:
     """The float32 weights, as `[*stack, *channels, depth]`."""
     rows = merge_groups(decode(q), depth_of(q))
-    return hadamard(rows) * input_scales_of(q) if isinstance(q, RotatedQArray) else rows
+    return from_stored(rows, basis_of(q)) if has_basis(q) else rows
 
 
 def decode(q: QArray) -> jax.Array:

@@ -172,6 +172,14 @@ class RotatedQArray(QArray):
     uneven_depth: int = dataclasses.field(default=0, metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PermutedQArray(QArray):
+    """A `QArray` whose depth is stored in the order that makes each of its groups a run."""
+
+    order: jax.Array  # int32 [*stack, *ones, depth]. Place `k` of a row holds weight `order[k]`.
+
+
 def _check_mapped_axis(q: QArray) -> None:
     """`vmap` slices each leaf along the same axis, whatever that axis means for the leaf."""
     mapped = getattr(q.codes, "batch_dim", None)

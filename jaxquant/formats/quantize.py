@@ -87,8 +87,8 @@ def zeros_like(
     if isinstance(a, QArray) or not hasattr(a, "shape"):
         raise TypeError(f"a must be a float array or a ShapeDtypeStruct, not {type(a).__name__}.")
     dtype = float_dtype("a.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(a)))
-    axes = _checked_axes(axis, a.shape)
-    options = as_format(format), axes, _checked_batch_dims(batch_dims, axes, a.shape)
+    axes = checked_axes(axis, a.shape)
+    options = as_format(format), axes, checked_batch_dims(batch_dims, axes, a.shape)
     zeros = functools.partial(_zeros, a.shape, dtype, *options)
     sharding = known_sharding(a)
     if sharding is None:
@@ -131,8 +131,8 @@ def quantize_anywhere(
     fmt = as_format(format)
     float_dtype("w.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(w)))
     w = jnp.asarray(w)
-    axes = _checked_axes(axis, w.shape)
-    batch_dims = _checked_batch_dims(batch_dims, axes, w.shape)
+    axes = checked_axes(axis, w.shape)
+    batch_dims = checked_batch_dims(batch_dims, axes, w.shape)
     return _quantize(in_device_memory(w), statistics, fmt, axes, batch_dims, method)
 
 
@@ -143,7 +143,7 @@ def check_method(method: Any, allowed: Sequence[str]) -> None:
     raise ValueError(f"method={method!r} is not allowed; use one of {list(allowed)}.{advice}")
 
 
-def _checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     ndim = len(shape)
     if axis is None:
         return (max(0, ndim - 2),) if ndim else ()
@@ -159,7 +159,7 @@ def _checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     )
 
 
-def _checked_batch_dims(batch_dims: Any, axes: tuple[int, ...], shape: tuple[int, ...]) -> int:
+def checked_batch_dims(batch_dims: Any, axes: tuple[int, ...], shape: tuple[int, ...]) -> int:
     most = min(axes, default=0)
     if batch_dims is None:
         return max(0, min(most, len(shape) - 2))

@@ -3,16 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.basis import basis_leaves
 from jaxquant.formats.format import has_byte_scales
 from jaxquant.formats.qarray import (
     Layout,
     QArray,
-    RotatedQArray,
     depth_of,
     grouped_axes,
     kept_axes,
@@ -58,8 +57,8 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
     at, stack = kept_axes(q).index(axis), stack_ndim(q)
     if at < stack:
         return jax.tree.map(lambda leaf: selector(leaf, at), q)
-    if isinstance(q, RotatedQArray) and axis in differently_rotated_axes(q):
-        q = dataclasses.replace(q, input_scales=selector(cast(jax.Array, q.input_scales), at))
+    if axis in axes_of_several_bases(q):
+        q = _map_basis(lambda leaf: selector(leaf, at), q)
     if q.format.group_size == "tensor":
         return dataclasses.replace(q, codes=selector(q.codes, at))
     codes, scales, offsets = jax.tree.map(lambda a: selector(a, at), (q.codes, q.scales, q.offsets))
@@ -100,13 +99,13 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
         lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
     )
     layout = Layout.of((*codes.shape[:-1], depth_of(q)), [codes.ndim - 1], len(lead))
-    if isinstance(q, RotatedQArray) and q.input_scales is not None:
-        shared = jnp.broadcast_to(
-            q.input_scales, (*q.codes.shape[:own], *q.input_scales.shape[own:])
-        )
-        q = dataclasses.replace(q, input_scales=shared.reshape(*lead, 1, shared.shape[-1]))
+
+    def per_matrix(leaf: jax.Array) -> jax.Array:
+        shared = jnp.broadcast_to(leaf, (*q.codes.shape[:own], *leaf.shape[own:]))
+        return shared.reshape(*lead, 1, shared.shape[-1])
+
     matrices = dataclasses.replace(
-        q,
+        _map_basis(per_matrix, q),
         codes=codes,
         scales=scales,
         offsets=offsets,
@@ -117,11 +116,18 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
     return with_input_scales(matrices)
 
 
-def differently_rotated_axes(q: QArray) -> set[int]:
-    """The axes along which the rotation varies. One product cannot take them as its channels."""
-    if not isinstance(q, RotatedQArray) or q.input_scales is None:
-        return set()
-    return {axis for axis, n in zip(kept_axes(q), q.input_scales.shape, strict=False) if n > 1}
+def axes_of_several_bases(q: QArray) -> set[int]:
+    """The axes along which the basis varies. One product cannot take them as its channels."""
+    return {
+        axis
+        for leaf in basis_leaves(q).values()
+        for axis, size in zip(kept_axes(q), leaf.shape, strict=False)
+        if size > 1
+    }
+
+
+def _map_basis(fn: Callable[[jax.Array], jax.Array], q: QArray) -> QArray:
+    return dataclasses.replace(q, **jax.tree.map(fn, basis_leaves(q)))
 
 
 def reverse_axes(q: QArray) -> QArray:

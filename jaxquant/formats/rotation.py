@@ -65,7 +65,7 @@ def rotated_moments(moments: jax.Array, input_scales: jax.Array) -> jax.Array:
 
 
 def with_rotation(q: QArray, input_scales: jax.Array, dtype: np.dtype) -> RotatedQArray:
-    """The array of `dtype` whose stored values are `q`. The inverse of `stored_values`."""
+    """The array of `dtype` whose stored values are `q`."""
     fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
     fields |= {"format": dataclasses.replace(q.format, rotate=True), "dtype": dtype}
     padded = resize(input_scales.astype(SCALE_DTYPE), padded_length(depth_of(q)))
@@ -90,15 +90,6 @@ def with_input_scales(q: QArray) -> QArray:
     signs = np.resize(_SIGNS, padded_length(depth_of(q))).astype(SCALE_DTYPE)
     shape = (*q.codes.shape[: stack_ndim(q)], *[1] * q.layout.channel_ndim, len(signs))
     return dataclasses.replace(q, input_scales=jnp.broadcast_to(signs, shape), uneven_depth=0)
-
-
-def stored_values(q: QArray) -> QArray:
-    """The array in its stored coordinates, where it may pass the range of its own dtype."""
-    if not isinstance(q, RotatedQArray):
-        return q
-    fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
-    fields |= {"format": dataclasses.replace(q.format, rotate=False), "dtype": np.dtype(np.float32)}
-    return QArray(**fields)
 
 
 def input_scales_of(q: RotatedQArray) -> jax.Array:

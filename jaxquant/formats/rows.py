@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.basis import basis_leaves
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.packing import CHUNK
@@ -30,8 +31,8 @@ def why_rows_share(q: QArray) -> str | None:
         return "its FP8 scales lie under one scale for all rows. Use scale_dtype='bfloat16'"
     if len(q.layout.grouped) != 1:
         return f"its groups run along axis={q.axis}. Use one axis, such as the last of those"
-    if getattr(q, "input_scales", None) is not None:
-        return "its rotation is that of a weight. Make it with `quantize` or `zeros_like`"
+    if basis_leaves(q):
+        return "its rotation or order is that of a weight. Make it with `quantize` or `zeros_like`"
     return None
 
 

@@ -16,11 +16,12 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
+from jaxquant.formats.basis import basis_leaves
 from jaxquant.formats.format import group_length
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import (
+    PermutedQArray,
     QArray,
-    RotatedQArray,
     depth_of,
     grouped_axes,
     is_qarray,
@@ -129,6 +130,8 @@ def shard_count(entry: Any, mesh_shape: Mapping[str, int]) -> int:
 
 def depth_units(q: QArray) -> int:
     """The most equal parts into which the depth can be cut between both groups and chunks."""
+    if isinstance(q, PermutedQArray):  # A run of its codes is no run of its weights.
+        return 1
     group = q.format.group_size if q.scales.shape[-1] > 1 else 1
     unit = math.lcm(int(group), BLOCK if q.format.rotate else CHUNK)
     return depth_of(q) // unit if depth_of(q) % unit == 0 else 1
@@ -169,10 +172,10 @@ def fitted_specs(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> QArra
         "block_scales": blocks,
         "centre": blocks,
     }
-    if isinstance(q, RotatedQArray) and q.input_scales is not None:
-        whole_blocks = depth_of(q) // BLOCK if depth_of(q) % BLOCK == 0 else 1
-        pairs = zip(kept, q.input_scales.shape, strict=False)
-        by_leaf["input_scales"] = [
+    for name, leaf in basis_leaves(q).items():
+        whole_blocks = depth_of(q) // BLOCK if q.format.rotate and depth_of(q) % BLOCK == 0 else 1
+        pairs = zip(kept, leaf.shape, strict=False)
+        by_leaf[name] = [
             *(entry if n > 1 else None for entry, n in pairs),
             _dividing_part(depth, whole_blocks, mesh_shape),
         ]

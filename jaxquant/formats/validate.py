@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxquant.formats.basis import basis_leaves
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_length, has_byte_scales
 from jaxquant.formats.packing import word_dtype, words_per_chunk
@@ -14,7 +15,8 @@ from jaxquant.formats.rotation import SCALE_DTYPE, padded_length, uneven_depth_o
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
     " Under `shard_map`, a shard must hold whole groups and a multiple of 32 weights along them, "
-    "or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales. For those, "
+    "or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales or the "
+    "depth of a permuted weight. For those, "
     "call `shard_map` inside the function that `jaxquant.quantized` wraps, with the specs of the "
     "float weights."
 )
@@ -50,14 +52,20 @@ def inconsistency(q: QArray) -> str | None:
         expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
     if fmt.scale_dtype == E4M3:
         expected["block_scales"] = ((*stack, 1), FLOAT_DTYPES)
-    if isinstance(q, RotatedQArray) and q.input_scales is None:
-        if q.uneven_depth != uneven_depth_of(q):
-            return f"codes has shape {shape}, which cuts a block of the rotation"
-    elif isinstance(q, RotatedQArray):
-        given = getattr(q.input_scales, "shape", ())
+    if (
+        isinstance(q, RotatedQArray)
+        and q.input_scales is None
+        and q.uneven_depth != uneven_depth_of(q)
+    ):
+        return f"codes has shape {shape}, which cuts a block of the rotation"
+    for name, basis in basis_leaves(q).items():
+        given = getattr(basis, "shape", ())
         varied = [n if given[i : i + 1] == (n,) else 1 for i, n in enumerate(shape[:-1])]
-        sizes = (*stack, *varied[len(stack) :], padded_length(depth_of(q)))
-        expected["input_scales"] = (sizes, (SCALE_DTYPE,))
+        sizes = (*stack, *varied[len(stack) :])
+        if fmt.rotate:
+            expected[name] = ((*sizes, padded_length(depth_of(q))), (SCALE_DTYPE,))
+        else:
+            expected[name] = ((*sizes, depth_of(q)), (jnp.dtype("int32"),))
     for name, (wanted, dtypes) in expected.items():
         leaf = getattr(q, name)
         if getattr(leaf, "shape", None) != wanted:

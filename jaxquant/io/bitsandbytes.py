@@ -1,11 +1,10 @@
-"""Reads the 4-bit checkpoints that transformers saves with bitsandbytes."""
+"""Reads the checkpoints that transformers saves with bitsandbytes."""
 
 import contextlib
 import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,14 @@ import jax
 import numpy as np
 
 from jaxquant.formats.format import Format, element_of, float_dtype
+from jaxquant.formats.from_codes import from_codes
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import dynamic_tree
-from jaxquant.io import repack, safetensors_file
+from jaxquant.io import folder, unread
 from jaxquant.io.errors import naming, type_name
+from jaxquant.io.folder import WEIGHTS
 from jaxquant.io.tensor import Tensor
+from jaxquant.io.unread import Unread
 
 _STATE = ".quant_state.bitsandbytes__"
 _ELEMENTS = {"nf4": "nf4", "fp4": "fp4_bnb"}
@@ -25,7 +27,7 @@ _LARGEST_STATE = 1 << 16  # In bytes. A real one has about 200.
 
 
 def load_bitsandbytes(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Array]:
-    """Reads an NF4 or FP4 checkpoint, keeping its codes and scales.
+    """Reads an NF4, FP4 or int8 checkpoint, keeping its codes. `load_pretrained` does too.
 
     Args:
       path: the folder that `save_pretrained` wrote, or its one safetensors file, or its index.
@@ -41,47 +43,48 @@ def load_bitsandbytes(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Ar
     """
     path = Path(path)
     with contextlib.ExitStack() as files, naming(f"Cannot load {path}"):
-        tensors = _open(path, files)
-        readers: dict[str, Callable[[], Any]] = {}
-        for state in [name for name in tensors if _STATE in name]:
-            name = state.partition(_STATE)[0]
-            with naming(f"at {name!r}"):
-                readers[name] = _check_weight(name, tensors.pop(state), tensors)
-        for name in tensors:
-            if name.endswith(".SCB"):
-                raise ValueError(f"{name!r} belongs to an 8-bit layer; only NF4 and FP4 are read.")
-            if name.endswith((".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")):
-                raise ValueError(f"{name!r} has no quant_state that uses it.")
-        if not readers:
-            raise ValueError("it holds no 4-bit bitsandbytes weights.")
-        readers |= {name: tensor.load for name, tensor in tensors.items()}
-        return {name: readers[name]() for name in sorted(readers)}
+        shards = folder.open_shards(path / WEIGHTS if (path / WEIGHTS).exists() else path, files)
+        tensors = folder.merge({shard.path: shard.tensors for shard in shards})
+        weights = take_weights(tensors)
+        if not weights:
+            raise ValueError("it holds no 4-bit bitsandbytes weights, and no 8-bit ones.")
+        return {name: weight.load() for name, weight in sorted((weights | tensors).items())}
 
 
-def _open(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
-    """The tensors of all shards together, since a weight's may lie in two."""
-    if path.is_dir():
-        names = "model.safetensors", "model.safetensors.index.json"
-        found = [path / name for name in names if (path / name).exists()]
-        if not found:
-            raise FileNotFoundError(f"{path} holds neither {names[0]} nor {names[1]}.")
-        with naming(found[0].name):
-            return _open(found[0], files)
-    if path.suffix != ".json":
-        return safetensors_file.read_header(files.enter_context(path.open("rb")))[0]
-    shard_of = json.loads(path.read_bytes())["weight_map"]
-    tensors: dict[str, Tensor] = {}
-    for shard in sorted(set(shard_of.values())):
-        with naming(shard):
-            file = files.enter_context(path.with_name(shard).open("rb"))
-            tensors |= safetensors_file.read_header(file)[0]
-    if missing := shard_of.keys() - tensors.keys():
-        raise ValueError(f"{shard_of[min(missing)]} lacks the tensor {min(missing)!r}.")
-    return tensors
+def take_weights(tensors: dict[str, Tensor]) -> dict[str, Unread]:
+    """Takes the quantized layers' tensors out of `tensors`, and returns their weights."""
+    weights = {}
+    for state in [name for name in tensors if _STATE in name]:
+        name = state.partition(_STATE)[0]
+        with naming(f"at {name!r}"):
+            weights[name] = _check_weight(name, tensors.pop(state), tensors)
+    for layer in [name.removesuffix(".SCB") for name in tensors if name.endswith(".SCB")]:
+        with naming(f"at the 8-bit layer {layer!r}"):
+            weights[f"{layer}.weight"] = _check_8_bit_weight(layer, tensors)
+    for name in tensors:
+        if name.endswith((".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")):
+            raise ValueError(f"{name!r} has no quant_state that uses it.")
+    return weights
 
 
-def _check_weight(name: str, state: Tensor, tensors: dict[str, Tensor]) -> Callable[[], QArray]:
-    """Takes one weight's tensors out of `tensors`. Returns the function that reads it."""
+def _check_8_bit_weight(layer: str, tensors: dict[str, Tensor]) -> Unread:
+    """LLM.int8() stores each row's largest magnitude as `SCB`."""
+    outputs, inputs = tensors[f"{layer}.weight"].shape
+    codes = unread.take(tensors, f"{layer}.weight", (outputs, inputs), [np.int8])
+    absmax = unread.take_scales(tensors, f"{layer}.SCB", (outputs,))
+    if (order := tensors.pop(f"{layer}.weight_format", None)) and order.read().any():
+        raise ValueError("its codes are in a GPU's tiled order. Save it again with bitsandbytes.")
+    fmt, dtype = Format("int8"), np.dtype(np.float16)
+
+    def load() -> QArray:
+        scales = absmax.read().astype(np.float32)[:, None] / 127
+        return from_codes(codes.read().view(np.uint8) ^ 128, scales, fmt, axis=1, dtype=dtype)
+
+    return Unread(codes.shape, dtype, fmt, codes.nbytes + absmax.nbytes, load)
+
+
+def _check_weight(name: str, state: Tensor, tensors: dict[str, Tensor]) -> Unread:
+    """Takes one 4-bit weight's tensors out of `tensors`."""
     with naming("its quant_state is damaged"):
         if state.nbytes > _LARGEST_STATE:
             raise ValueError(f"it is {type_name(state)}.")
@@ -126,7 +129,8 @@ def _check_weight(name: str, state: Tensor, tensors: dict[str, Tensor]) -> Calla
             centre,
         )
     packed = packed.view((packed.nbytes,), np.uint8)
-    return _Weight(packed, absmax, nested, shape, block, fmt, dtype).read
+    load = _Weight(packed, absmax, nested, shape, block, fmt, dtype).read
+    return Unread(shape, dtype, fmt, packed.nbytes + absmax.nbytes, load)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +160,7 @@ class _Weight:
             table, units = nested.table.read(), nested.absmax.read()
             if np.allclose(table, dynamic_tree(), rtol=1e-6, atol=0):
                 fmt = dataclasses.replace(fmt, double_quant=nested.block * self.block // group)
-                block_scales, centre = jax.device_put((units, nested.centre))
+                block_scales, centre = units, nested.centre
             else:  # bitsandbytes decodes with the file's table, whatever that holds.
                 units = units[np.arange(absmax.size) // nested.block]
                 absmax = table[absmax] * units + nested.centre
@@ -166,8 +170,16 @@ class _Weight:
             pairs = self.packed.rows(first // 2, -(-last // 2)).read()
             levels = np.stack([pairs >> 4, pairs & 15], -1).ravel()[first % 2 :][: last - first]
             scales = absmax[np.arange(first, last, group) // self.block]
-            return repack.codes_of(levels.reshape(-1, depth), fmt), scales.reshape(stop - start, -1)
+            return levels.reshape(-1, depth), scales.reshape(stop - start, -1)
 
-        codes, scales = repack.by_rows(self.shape, convert)
-        layout = repack.row_layout(self.shape, batch_dims=0)
-        return QArray(codes, scales, None, block_scales, centre, fmt, self.dtype, layout)
+        levels, scales = unread.by_rows(self.shape, convert)
+        return from_codes(
+            levels,
+            scales,
+            fmt,
+            axis=-1,
+            block_scales=block_scales,
+            centre=centre,
+            dtype=self.dtype,
+            batch_dims=0,
+        )

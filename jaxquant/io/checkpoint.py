@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant.formats.basis import has_basis
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.io import checksums, safetensors_file, structure
 from jaxquant.io.errors import naming
@@ -52,9 +53,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 def _least_version(tree: Any) -> int:
-    """A reader of version 1 knows no rotation. It can read every other file."""
+    """A reader of version 1 knows no rotated or permuted array. It can read every other file."""
     leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
-    return 2 if any(is_qarray(leaf) and leaf.format.rotate for leaf in leaves) else 1
+    return 2 if any(map(has_basis, leaves)) else 1
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = None) -> Any:
@@ -77,15 +78,20 @@ def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = Non
       {'w': QArray(float32[64, 8], Format('nf4', group_size=64), axis=0)}
     """
     with Path(path).open("rb") as file, naming(f"Cannot load {path}"):
-        saved = _parse(*safetensors_file.read_header(file))
+        saved = parse(*safetensors_file.read_header(file))
         return place(structure.plain(saved) if like is None else fit(saved, like), shardings)
 
 
-def _parse(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Any:
-    if _METADATA_KEY not in metadata:
+def is_checkpoint(metadata: dict[str, str]) -> bool:
+    return _METADATA_KEY in metadata
+
+
+def parse(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Any:
+    """The saved tree, with its tensors checked but unread."""
+    if not is_checkpoint(metadata):
         raise ValueError(
-            "it is a safetensors file that `jaxquant.save` did not write. For a bitsandbytes "
-            "checkpoint, use `jaxquant.io.load_bitsandbytes`."
+            "it is a safetensors file that `jaxquant.save` did not write. For another library's "
+            "checkpoint, use `jaxquant.io.load_pretrained`."
         )
     with naming("its metadata is damaged"):
         contents = json.loads(metadata[_METADATA_KEY])

@@ -1,6 +1,7 @@
 """Says where in which file a problem lies."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,7 @@ def naming(subject: str) -> Iterator[None]:
             f"{subject}: it is nested too deeply. The limit is a little under Python's recursion "
             f"limit, which is {sys.getrecursionlimit()} levels."
         ) from None
-    except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError, re.error) as error:
         raise ValueError(f"{subject}: {error}") from None
 
 

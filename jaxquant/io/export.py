@@ -11,12 +11,13 @@ import jax.export
 import jax.numpy as jnp
 
 from jaxquant.formats.adapter import Adapter
-from jaxquant.formats.qarray import Layout, QArray, RotatedQArray
+from jaxquant.formats.qarray import Layout, PermutedQArray, QArray, RotatedQArray
 from jaxquant.io.leaves import describe_format, parse_format
 
 
 def register() -> None:
     _register(QArray, _describe_qarray, _parse_qarray)
+    _register(PermutedQArray, _describe_qarray, _parse_qarray)
     _register(RotatedQArray, _describe_rotated, _parse_rotated)
     _register(Adapter, lambda alpha, axes: [alpha, axes], lambda alpha, axes: (alpha, tuple(axes)))
 

@@ -56,6 +56,10 @@ def _q8_0(blocks: np.ndarray) -> tuple[np.ndarray, ...]:
     return blocks[:, 2:] ^ 128, _half(blocks, 0)
 
 
+def _mxfp4(blocks: np.ndarray) -> tuple[np.ndarray, ...]:
+    return _fields(blocks[:, 1:], 4, run=16), blocks[:, :1]
+
+
 def _q4_k(blocks: np.ndarray) -> tuple[np.ndarray, ...]:
     return _fields(blocks[:, 16:], 4, run=32), *_k_scales(blocks)
 
@@ -77,6 +81,7 @@ BLOCK_TYPES: dict[str, tuple[Format, Unpack]] = {
     "Q5_1": (Format("int5", group_size=32, offset="float", scale_dtype="float16"), _q5_1),
     "Q8_0": (Format("int8", group_size=32, scale_dtype="float16"), _q8_0),
     "IQ4_NL": (Format(_IQ4_NL, group_size=32, scale_dtype="float16"), _q4_0),
+    "MXFP4": (Format("mxfp4"), _mxfp4),
     "Q4_K": (Format("int4", group_size=32, offset="float"), _q4_k),
     "Q5_K": (Format("int5", group_size=32, offset="float"), _q5_k),
     "Q6_K": (Format("int6", group_size=16), _q6_k),

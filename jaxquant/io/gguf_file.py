@@ -1,12 +1,16 @@
-"""Lists the tensors of a GGUF model. This is the one module that needs the `gguf` extra."""
+"""Lists the tensors and the metadata of a GGUF model. It alone needs the `gguf` extra."""
 
+import array
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -38,23 +42,37 @@ class Entry:
 
 def open_model(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
     """The tensors of `path`, and of its siblings if the model is split."""
-    entries, count = _open_part(path, files)
-    if count <= 1:
-        return entries
+    reader = _open_reader(path)
+    entries: dict[str, Entry] = {}
+    for part in _parts(path, reader):
+        with naming(part.name):
+            file = files.enter_context(part.open("rb"))
+            entries |= _entries(reader if part == path else _open_reader(part), file)
+    return entries
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """The first part of a split model holds it."""
+    reader = _open_reader(path)
+    if (first := _parts(path, reader)[0]) != path:
+        with naming(first.name):
+            reader = _open_reader(first)
+    fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    return {name: reader.value_of(field) for name, field in fields.items()}
+
+
+def _parts(path: Path, reader: "_Reader") -> list[Path]:
+    field = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
+    if (count := field.contents() if field else 1) <= 1:
+        return [path]
     if not (match := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)):
         raise ValueError(
             f"it is one of {count} parts, whose names must end as in -00001-of-{count:05}.gguf."
         )
-    entries = {}
-    for number in range(1, count + 1):
-        part = path.with_name(f"{match[1]}-{number:05}{match[2]}")
-        with naming(part.name):
-            entries |= _open_part(part, files)[0]
-    return entries
+    return [path.with_name(f"{match[1]}-{i:05}{match[2]}") for i in range(1, count + 1)]
 
 
-def _open_part(path: Path, files: contextlib.ExitStack) -> tuple[dict[str, Entry], int]:
-    file = files.enter_context(path.open("rb"))
+def _open_reader(path: Path) -> "_Reader":
     try:
         reader = _Reader(path)
     except (ValueError, LookupError, OverflowError, struct.error) as error:
@@ -63,6 +81,10 @@ def _open_part(path: Path, files: contextlib.ExitStack) -> tuple[dict[str, Entry
         ) from None
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise ValueError("it is big-endian; convert it with gguf-convert-endian.")
+    return reader
+
+
+def _entries(reader: "_Reader", file: BinaryIO) -> dict[str, Entry]:
     entries = {}
     for tensor in reader.tensors:
         shape = tuple(reversed(tensor.shape.tolist()))
@@ -70,12 +92,11 @@ def _open_part(path: Path, files: contextlib.ExitStack) -> tuple[dict[str, Entry
         rows = math.prod(shape[:-1]), math.prod(shape[-1:]) // weights * size
         data = Tensor(file, tensor.data_offset, rows, np.dtype(np.uint8))
         entries[tensor.name] = Entry(tensor.tensor_type, shape, data)
-    parts = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
-    return entries, parts.contents() if parts else 1
+    return entries
 
 
 class _Reader(gguf.GGUFReader):
-    """Steps over the metadata's lists.
+    """Steps over the metadata's lists, and reads one only when it is asked for.
 
     The base class makes NumPy arrays of every item. For a tokenizer, that takes more time and
     memory than the weights of a small model do.
@@ -84,13 +105,34 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
             return super()._get_field_parts(orig_offs, raw_type)
-        item, count = struct.unpack_from("<IQ", self.data, orig_offs)
-        end = orig_offs + struct.calcsize("<IQ")
-        if item in self.gguf_scalar_to_np:
-            end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
-        elif item == gguf.GGUFValueType.STRING:
-            for _ in range(count):
-                end += 8 + struct.unpack_from("<Q", self.data, end)[0]
-        else:
-            return super()._get_field_parts(orig_offs, raw_type)
+        end = self._list_at(orig_offs)[1]
         return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
+
+    def value_of(self, field: gguf.ReaderField) -> Any:
+        if field.types[0] != gguf.GGUFValueType.ARRAY:
+            return field.contents()
+        # The list follows the key's length, the key and the value's type.
+        return self._list_at(field.offset + 8 + len(field.name.encode()) + 4)[0]()
+
+    def _list_at(self, start: int) -> tuple[Callable[[], list[Any]], int]:
+        """A function that reads the list, and where the list ends."""
+        item, count = struct.unpack_from("<IQ", self.data, start)
+        start = end = start + struct.calcsize("<IQ")
+        data = memoryview(self.data)
+        if item in self.gguf_scalar_to_np:
+            dtype = np.dtype(self.gguf_scalar_to_np[item])
+            end += count * dtype.itemsize
+            return lambda: np.frombuffer(data, dtype, count, start).tolist(), end
+        if item == gguf.GGUFValueType.STRING:
+            edges = array.array("Q", [start])
+            for _ in range(count):
+                edges.append(edges[-1] + 8 + struct.unpack_from("<Q", data, edges[-1])[0])
+            spans = functools.partial(itertools.pairwise, edges)
+            return lambda: [str(data[a + 8 : b], "utf-8", "replace") for a, b in spans()], edges[-1]
+        if item != gguf.GGUFValueType.ARRAY:
+            raise ValueError(f"a list has items of the unknown type {item}")
+        inner = []
+        for _ in range(count):
+            read, end = self._list_at(end)
+            inner.append(read)
+        return lambda: [read() for read in inner], end

@@ -13,7 +13,14 @@ from jax.sharding import Sharding
 
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, float_dtype
-from jaxquant.formats.qarray import Layout, QArray, RotatedQArray, grouped_axes, stack_ndim
+from jaxquant.formats.qarray import (
+    Layout,
+    PermutedQArray,
+    QArray,
+    RotatedQArray,
+    grouped_axes,
+    stack_ndim,
+)
 from jaxquant.formats.rotation import with_fixed_signs
 from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
@@ -74,7 +81,7 @@ def describe_leaf(leaf: Any, store: Store) -> Record:
         impl = jax.random.key_impl(leaf)
         if not isinstance(impl, str):
             raise ValueError("a key of a custom PRNG cannot be saved; save its `key_data`.")
-        tensor = store(_on_host(jax.random.key_data(leaf)), "")
+        tensor = store(on_host(jax.random.key_data(leaf)), "")
         return {"type": "key", "impl": impl, "tensor": tensor}
     if isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, str):
         return _describe_array(leaf, store)
@@ -108,7 +115,7 @@ def parse_leaf(record: Record, take: Callable[[str], Tensor]) -> Any:
     raise ValueError(f"the type {record['type']!r} is unknown.")
 
 
-def _on_host(a: Any) -> np.ndarray:
+def on_host(a: Any) -> np.ndarray:
     if not isinstance(a, jax.Array | np.ndarray | np.generic) or isinstance(a, jax.core.Tracer):
         raise ValueError(f"a {type(a).__name__} has no values; save real arrays, outside `jit`.")
     if isinstance(a, jax.Array):
@@ -131,7 +138,7 @@ def _stored_type(shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruc
 
 
 def _describe_array(leaf: Any, store: Store) -> Record:
-    a = _on_host(leaf)
+    a = on_host(leaf)
     stored = _stored_type(a.shape, a.dtype)
     tensor = store(a.reshape(-1).view(stored.dtype).reshape(stored.shape), "")
     record = {"type": "array", "dtype": a.dtype.name, "shape": a.shape, "tensor": tensor}
@@ -168,9 +175,9 @@ def parse_format(record: Record) -> Format:
 
 
 def _describe_quantized(q: QArray, store: Store) -> Record:
-    q = jax.tree.map(_on_host, q)
+    q = jax.tree.map(on_host, q)
     _check_parts(q)  # Or the file would replace a good one, and then fail to load.
-    parts = {name: getattr(q, name, None) for name in (*_PARTS, "input_scales")}
+    parts = {name: getattr(q, name, None) for name in (*_PARTS, "input_scales", "order")}
     return {
         "type": "quantized",
         "dtype": q.dtype.name,
@@ -198,8 +205,10 @@ def _parse_quantized(record: Record, take: Callable[[str], Tensor]) -> QArray:
     parts |= {"format": fmt, "dtype": float_dtype("dtype", record["dtype"]), "layout": layout}
     if fmt.rotate and "input_scales" not in parts:
         q = with_fixed_signs(RotatedQArray(**parts, input_scales=None))
+    elif fmt.rotate:
+        q = RotatedQArray(**parts)
     else:
-        q = (RotatedQArray if fmt.rotate else QArray)(**parts)
+        q = (PermutedQArray if "order" in parts else QArray)(**parts)
     _check_parts(q)
     if q.shape != shape:
         raise ValueError(f"the metadata says {list(shape)}, but the codes hold {list(q.shape)}.")

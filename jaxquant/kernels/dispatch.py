@@ -11,10 +11,10 @@ from typing import Any, Literal, cast
 import jax
 
 from jaxquant import compat
-from jaxquant.formats.qarray import RotatedQArray, is_qarray
+from jaxquant.formats.qarray import PermutedQArray, RotatedQArray, is_qarray
+from jaxquant.kernels.basis import run_on_stored
 from jaxquant.kernels.device import ASSUMED, Device
 from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
-from jaxquant.kernels.rotated import run_rotated
 from jaxquant.kernels.routing import plain_types
 
 # Each back end's module, and the platform that it is confined to.
@@ -188,9 +188,9 @@ def run(operands: Operands, product: Product, request: Request) -> jax.Array:
     """Multiplies on `request.device` alone."""
     name, _ = choose(operands, product, request)
     backend = load(name)
-    if backend.takes_rotation(operands, product):
+    if backend.takes_rotation(operands, product) and not isinstance(operands.w, PermutedQArray):
         return backend.run(operands, product, request.device)
-    return run_rotated(functools.partial(backend.run, device=request.device), operands, product)
+    return run_on_stored(functools.partial(backend.run, device=request.device), operands, product)
 
 
 def describe(operands: Operands, product: Product, request: Request) -> str:
@@ -206,6 +206,8 @@ def describe(operands: Operands, product: Product, request: Request) -> str:
         details.append("transposed")
     if isinstance(operands.w, RotatedQArray):
         details.append("rotated")
+    if isinstance(operands.w, PermutedQArray):
+        details.append("permuted")
     if product.window:
         details.append("convolution")
     if operands.is_routed:

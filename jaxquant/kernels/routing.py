@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.formats.qarray import RotatedQArray
-from jaxquant.formats.rotation import stored_values
+from jaxquant.formats.basis import has_basis, stored_values
+from jaxquant.formats.qarray import QArray
 from jaxquant.formats.trees import PyTree
 from jaxquant.kernels.interface import Matrices, Operands, Product
 
@@ -28,7 +28,7 @@ def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStr
         return jax.ShapeDtypeStruct((*batch, *leaf.shape[w.ndim - 2 :]), leaf.dtype)
 
     dtype = x.dtype
-    if isinstance(w, RotatedQArray):
+    if isinstance(w, QArray) and has_basis(w):
         w, dtype = stored_values(w), dtype if product.transposed else jnp.dtype("float32")
     return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), dtype), jax.tree.map(taken, w)
 

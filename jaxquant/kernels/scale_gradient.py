@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxquant.formats.basis import basis_of, has_basis, stored_values, to_stored
 from jaxquant.formats.dequantize import decode
 from jaxquant.formats.packing import resize
-from jaxquant.formats.qarray import QArray, RotatedQArray, padded_depth_of
+from jaxquant.formats.qarray import QArray, padded_depth_of
 from jaxquant.formats.rearrange import with_channel_scales
-from jaxquant.formats.rotation import hadamard, input_scales_of, stored_values
 from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.portable import row_count, tile_weights
 from jaxquant.kernels.routing import (
@@ -80,8 +80,8 @@ def _of_matrices(q: QArray, by_channel: jax.Array, by_depth: jax.Array) -> QArra
     for _ in range(q.ndim - 2):
         per_matrix = jax.vmap(per_matrix)
     by_channel, by_depth = by_channel.astype(jnp.float32), by_depth.astype(jnp.float32)
-    if isinstance(q, RotatedQArray):
-        by_depth = hadamard(lax.collapse(by_depth, q.ndim - 2, -1) * input_scales_of(q))
+    if has_basis(q):
+        by_depth = to_stored(lax.collapse(by_depth, q.ndim - 2, -1), basis_of(q))
     parts = per_matrix(with_channel_scales(stored_values(q)), by_channel, by_depth)
     return pull_back(parts.astype(plain.dtype))[0]
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxquant.formats.basis import has_basis
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes, stack_ndim
 from jaxquant.formats.scales import decode_scales
@@ -130,8 +131,8 @@ def _checked_operand(name: str, q: Any, function: str) -> QArray:
             f"`jaxquant.quantize({name}, 'int8')`; for a float one, `jaxquant.dequantize` the "
             "other operand."
         )
-    if q.format.element != "int8" or q.format.rotate:
-        wanted = "int8 QArrays that are not rotated" if q.format.rotate else "int8 QArrays"
+    if q.format.element != "int8" or has_basis(q):
+        wanted = "int8 QArrays that are not rotated or permuted" if has_basis(q) else "int8 QArrays"
         raise TypeError(
             f"`{function}` takes {wanted}, but {name} is {q}. `jaxquant.dequantize` it, and "
             "either compute in floats or quantize it as 'int8'."

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant.formats.basis import has_basis
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import QArray
@@ -111,8 +112,8 @@ def checked_call(left: Any, right: Any, options: Options) -> Call:
 
 
 def misaligned(q: QArray, axis: int) -> str:
-    if q.format.rotate and q.axis == axis:
-        return "its columns come from matrices of a stack, each with a rotation of its own"
+    if has_basis(q) and q.axis == axis:
+        return "its columns come from matrices of a stack, each with a rotation or order of its own"
     return (
         f"the product contracts axis {axis} of the weight, whose groups run along axis={q.axis}; "
         f"quantize it with axis={axis}"

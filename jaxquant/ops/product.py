@@ -19,13 +19,13 @@ from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
+from jaxquant.formats.basis import stored_values
 from jaxquant.formats.qarray import QArray, RotatedQArray
 from jaxquant.formats.rearrange import as_matrices
-from jaxquant.formats.rotation import stored_values
 from jaxquant.formats.trees import Shape
 from jaxquant.kernels import dispatch
+from jaxquant.kernels.basis import run_on_stored
 from jaxquant.kernels.interface import Epilogue, Matrices, Operands
-from jaxquant.kernels.rotated import run_rotated
 from jaxquant.kernels.scale_gradient import float_leaves, scale_gradient
 from jaxquant.kernels.varying import vary, varying_axes
 from jaxquant.ops.partition import partitioned
@@ -297,7 +297,7 @@ def _trace_body(operands: Operands, types: Operands, spec: Spec, is_one_shard: b
 
     def by_shard(operands: Operands) -> jax.Array:
         multiply = functools.partial(partitioned, _on_one_shard)
-        return run_rotated(multiply, _with_matrices(operands, spec), spec)
+        return run_on_stored(multiply, _with_matrices(operands, spec), spec)
 
     return jax.make_jaxpr(by_shard)(operands)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes
-from jaxquant.formats.rearrange import differently_rotated_axes
+from jaxquant.formats.rearrange import axes_of_several_bases
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.device import current_device
 from jaxquant.kernels.interface import Compute, Epilogue, Product
@@ -71,7 +71,7 @@ def plan(q: QArray, contracted: Collection[int], batch: Collection[int]) -> Cont
     if any(axis in batch for axis in grouped):
         return None
     channels = tuple(axis for axis in kept_axes(q) if axis not in batch)
-    if differently_rotated_axes(q).intersection(channels):
+    if axes_of_several_bases(q).intersection(channels):
         return None
 
     def longer_than_one(axes: Collection[int]) -> set[int]:

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxquant.io import repack, tensor
+from jaxquant.io import tensor, unread
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def path(tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes small weights be read in several pieces, as large ones are."""
-    monkeypatch.setattr(repack, "_PIECE_WEIGHTS", 1100)
+    monkeypatch.setattr(unread, "_PIECE_WEIGHTS", 1100)
     monkeypatch.setattr(tensor, "_PIECE_BYTES", 200)
 
 

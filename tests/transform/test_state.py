@@ -443,6 +443,7 @@ def test_a_saved_cache_goes_on_as_before(tmp_path, normal):
     jax.tree.map(np.testing.assert_array_equal, step(jq.load(path), *args), step(cache, *args))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its XLA repeats the write, on a copy")
 @pytest.mark.usefixtures("native")
 @pytest.mark.parametrize("spec", ["bthd", "bhtd"])
 @pytest.mark.parametrize("is_stacked", [False, True])

@@ -1,0 +1,197 @@
+"""From levels and scales that were chosen elsewhere to a `QArray`."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxquant.formats.elements import E4M3, Element
+from jaxquant.formats.format import (
+    Format,
+    as_format,
+    element_of,
+    float_dtype,
+    group_length,
+    has_byte_scales,
+    is_integer,
+)
+from jaxquant.formats.packing import CHUNK, pack, resize
+from jaxquant.formats.qarray import Layout, PermutedQArray, QArray
+from jaxquant.formats.quantize import checked_axes, checked_batch_dims
+from jaxquant.formats.trees import Shape
+from jaxquant.formats.validate import inconsistency
+
+
+def from_codes(
+    codes: ArrayLike,
+    scales: ArrayLike,
+    format: Format | str,
+    *,
+    axis: int | None = None,
+    offsets: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    block_scales: ArrayLike | None = None,
+    centre: ArrayLike | None = None,
+    dtype: DTypeLike = jnp.float32,
+    batch_dims: int | None = None,
+) -> QArray:
+    """Packs weights that another program has quantized, without rounding them again.
+
+    It checks the values, so call it outside `jit`.
+
+    Args:
+      codes: one level for each weight, from 0 to `2**bits - 1`. In an integer format with no
+        offset, the level `2**(bits - 1)` stands for zero. FP8 codes are floats of that type, or
+        their bits.
+      scales: shaped as `codes`, but with one entry for each group along `axis`, or anything of that
+        rank that broadcasts to it. They are rounded to the format's `scale_dtype`. Scales that the
+        format stores in a byte are given as those bytes.
+      format: a `Format`, or a name such as `"int4"`. It cannot be rotated.
+      axis: as in `quantize`, but one axis only.
+      offsets: shaped as `scales`, if the format has an offset. A weight is
+        `(level - offset) * scale` for `offset="int"`, and `level * scale + offset` for `"float"`.
+      groups: the group of each position along `axis`, where a group is not a run of neighbours.
+        This is `g_idx` in GPTQ's files. Each group but the last must be full.
+      block_scales: `[*stack, blocks]`, for double quantization, or `[*stack, 1]` for FP8 scales.
+      centre: `[*stack, 1]`, for double quantization.
+      dtype: that of the float array which the result stands for.
+      batch_dims: as in `quantize`.
+
+    Example:
+      >>> codes, scales = jnp.array([[8, 9, 0, 15]]), jnp.array([[0.5, 2.0]])
+      >>> q = jq.from_codes(codes, scales, jq.Format("int4", group_size=2), axis=1)
+      >>> jq.dequantize(q).tolist()
+      [[0.0, 0.5, -16.0, 14.0]]
+    """
+    fmt, levels = as_format(format), np.asarray(codes)
+    if fmt.rotate:
+        raise ValueError(f"{fmt} is not allowed: only jaxquant itself makes rotated codes.")
+    if not levels.ndim or not (axis is None or is_integer(axis)):
+        raise ValueError(f"axis={axis!r} must be one axis of codes, whose shape is {levels.shape}.")
+    (axis,) = checked_axes(axis, levels.shape)
+    stack_ndim = checked_batch_dims(batch_dims, (axis,), levels.shape)
+    layout = Layout.of(levels.shape, [axis], stack_ndim)
+    _check_given(fmt, offsets=offsets, block_scales=block_scales, centre=centre)
+
+    element = element_of(fmt)
+    levels = _checked_levels("codes", levels, element.top, element.float8)
+    shape = _scales_shape(levels.shape, axis, stack_ndim, fmt)
+    rows = np.moveaxis(levels, axis, -1)
+    order = None if groups is None else _order_of(groups, rows.shape[-1], fmt)
+    if order is not None:
+        rows = np.take(rows, order, axis=-1)
+
+    def per_group(name: str, values: np.ndarray) -> jax.Array:
+        if values.ndim and (
+            values.ndim != len(shape)
+            or any(n not in (1, wanted) for n, wanted in zip(values.shape, shape, strict=True))
+        ):
+            raise ValueError(
+                f"{name} has shape {values.shape}, but codes of shape {levels.shape} in {fmt} "
+                f"with axis={axis} need {shape}."
+            )
+        return jnp.array(np.moveaxis(np.broadcast_to(values, shape), axis, -1))
+
+    def per_matrix(name: str, values: Any, dtype: DTypeLike) -> jax.Array | None:
+        return None if values is None else jnp.array(_checked_floats(name, values, dtype))
+
+    q = QArray(
+        # The wait lets the caller change `codes`, whose memory JAX may be reading.
+        codes=_pack(rows, element).block_until_ready(),
+        scales=per_group("scales", _checked_scales(scales, fmt)),
+        offsets=None if offsets is None else per_group("offsets", _checked_offsets(offsets, fmt)),
+        block_scales=per_matrix(
+            "block_scales", block_scales, fmt.scale_dtype if fmt.double_quant else np.float32
+        ),
+        centre=per_matrix("centre", centre, np.float32),
+        format=fmt,
+        dtype=float_dtype("dtype", dtype),
+        layout=layout,
+    )
+    if problem := inconsistency(q):
+        raise ValueError(f"The arguments do not fit {fmt}: {problem}.")
+    if order is None:
+        return q
+    shared = (*rows.shape[:stack_ndim], *[1] * layout.channel_ndim, len(order))
+    fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(q)}
+    return PermutedQArray(**fields, order=jnp.array(np.broadcast_to(order, shared)))
+
+
+def _check_given(fmt: Format, **given: Any) -> None:
+    needed = {
+        "offsets": fmt.offset,
+        "block_scales": fmt.double_quant or fmt.scale_dtype == E4M3,
+        "centre": fmt.double_quant,
+    }
+    for name, value in given.items():
+        if needed[name] and value is None:
+            raise ValueError(f"{fmt} needs {name}=.")
+        if not needed[name] and value is not None:
+            raise ValueError(f"{fmt} has no {name}. Leave them out, or use a format that has.")
+
+
+def _scales_shape(shape: Shape, axis: int, stack_ndim: int, fmt: Format) -> Shape:
+    if fmt.group_size == "tensor":
+        return (*shape[:stack_ndim], *[1] * (len(shape) - stack_ndim))
+    count = max(1, math.ceil(shape[axis] / group_length(fmt, shape[axis])))
+    return (*shape[:axis], count, *shape[axis + 1 :])
+
+
+def _checked_levels(name: str, values: Any, top: int, float8: np.dtype | None = None) -> np.ndarray:
+    levels = np.asarray(values)
+    if float8 is not None and levels.dtype == float8:
+        return levels.view(np.uint8)
+    if not jnp.issubdtype(levels.dtype, jnp.integer):
+        allowed = "integers" if float8 is None else f"integers or {float8}"
+        raise TypeError(f"{name} must be {allowed}, not {levels.dtype}.")
+    low, high = (int(levels.min()), int(levels.max())) if levels.size else (0, 0)
+    if low < 0 or high > top:
+        advice = f" To signed ones, add {(top + 1) // 2}." if low < 0 else ""
+        raise ValueError(f"{name} must be from 0 to {top}, but run from {low} to {high}.{advice}")
+    return levels.astype(np.uint8, copy=False)
+
+
+def _checked_floats(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
+    given = np.asarray(values)
+    with np.errstate(over="ignore"):
+        rounded = given.astype(dtype, copy=False)
+    if (np.isfinite(given) & ~np.isfinite(rounded)).any():
+        raise ValueError(f"{name} do not fit in {rounded.dtype}; use a wider scale_dtype.")
+    return rounded
+
+
+def _checked_scales(scales: Any, fmt: Format) -> np.ndarray:
+    if not has_byte_scales(fmt):
+        return _checked_floats("scales", scales, fmt.scale_dtype)
+    return _checked_levels("scales", scales, 255, None if fmt.double_quant else fmt.scale_dtype)
+
+
+def _checked_offsets(offsets: Any, fmt: Format) -> np.ndarray:
+    if fmt.offset == "int":
+        return _checked_levels("offsets", offsets, element_of(fmt).top)
+    return _checked_floats("offsets", offsets, fmt.scale_dtype)
+
+
+def _order_of(groups: Any, depth: int, fmt: Format) -> np.ndarray | None:
+    """The order that makes each group a run, or None if each is one already."""
+    groups, length = np.asarray(groups), group_length(fmt, depth)
+    runs = np.arange(depth) // length
+    if groups.shape != (depth,) or not np.array_equal(np.sort(groups), runs):
+        raise ValueError(
+            f"groups must give each of the {depth} positions along the axis a group, counted from "
+            f"0, with {length} positions in each group but the last."
+        )
+    if np.array_equal(groups, runs):
+        return None
+    return np.argsort(groups, kind="stable").astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pack(levels: jax.Array, element: Element) -> jax.Array:
+    depth = levels.shape[-1]
+    return pack(resize(levels.astype(jnp.int32), depth + -depth % CHUNK), element)

@@ -1,0 +1,78 @@
+"""What the readers of other libraries' files share: weights that are checked but not yet read."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.format import FLOAT_DTYPES, Format, is_integer
+from jaxquant.formats.trees import Shape
+from jaxquant.io.errors import type_name
+from jaxquant.io.tensor import Tensor, aligned_empty
+
+_PIECE_WEIGHTS = 1 << 19
+
+
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """Like `Tensor`, but for a weight that takes some work to make."""
+
+    shape: Shape
+    dtype: np.dtype
+    format: Format | None  # None if it becomes a float array.
+    nbytes: int  # In its file.
+    load: Callable[[], Any]
+
+
+def take(tensors: dict[str, Tensor], name: str, shape: Shape, dtypes: Sequence[Any]) -> Tensor:
+    """Removes a tensor, which must have the shape that the settings imply."""
+    tensor = tensors.pop(name)
+    if tensor.shape != shape or tensor.dtype not in dtypes:
+        wanted = " or ".join(jnp.dtype(dtype).name for dtype in dtypes)
+        raise ValueError(
+            f"{name} is {type_name(tensor)}, but the settings need {wanted}{list(shape)}."
+        )
+    return tensor
+
+
+def take_scales(tensors: dict[str, Tensor], name: str, shape: Shape) -> Tensor:
+    return take(tensors, name, shape, FLOAT_DTYPES)
+
+
+def whole_number(settings: dict[str, Any], name: str, allowed: Sequence[int] = ()) -> int:
+    value = settings[name]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not is_integer(value) or (allowed and value not in allowed):
+        wanted = f"one of {list(allowed)}" if allowed else "a whole number"
+        raise ValueError(f"{name} is {value!r}, and must be {wanted}.")
+    return value
+
+
+def flag(settings: dict[str, Any], name: str, default: bool) -> bool:
+    """A string such as "false" would count as true, so it is refused."""
+    value = settings.get(name)
+    if value not in (None, True, False):
+        raise ValueError(f"{name} is {value!r}, and must be true or false.")
+    return default if value is None else bool(value)
+
+
+def by_rows(
+    shape: Shape, convert: Callable[[int, int], Sequence[Any]], piece_weights: int | None = None
+) -> list[np.ndarray]:
+    """Joins the `[rows, n]` arrays of `convert(start, stop)` into `[*shape[:-1], n]` arrays.
+
+    Working in pieces keeps the temporaries of `convert` small.
+    """
+    rows = math.prod(shape[:-1])
+    step = max(1, (piece_weights or _PIECE_WEIGHTS) // max(1, shape[-1]))
+    results: list[np.ndarray] = []
+    for start in range(0, max(1, rows), step):
+        pieces = convert(start, min(rows, start + step))
+        results = results or [aligned_empty((rows, a.shape[1]), a.dtype) for a in pieces]
+        for result, piece in zip(results, pieces, strict=True):
+            result[start : start + step] = piece
+    return [a.reshape(*shape[:-1], a.shape[1]) for a in results]

@@ -1,0 +1,61 @@
+"""Reduces a product with a rotated or permuted weight to one with its stored values."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxquant.formats.basis import basis_of, from_stored, has_basis, stored_values, to_stored
+from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.interface import Epilogue, Operands, Product
+from jaxquant.kernels.routing import rows_in_groups, take_matrices
+
+Multiply = Callable[[Operands, Any], jax.Array]
+
+
+def run_on_stored(multiply: Multiply, operands: Operands, product: Product) -> jax.Array:
+    """`multiply(operands, product)`, where `multiply` cannot change the basis itself."""
+    x, w, bias, index, bounds = operands
+    if not isinstance(w, QArray) or not has_basis(w):
+        return multiply(operands, product)
+    basis = basis_of(w) if index is None else take_matrices(basis_of(w), index)
+    plain = Operands(product.rows(x), stored_values(w), None, index, bounds)
+    wide = dataclasses.replace(product, window=None, epilogue=Epilogue())
+    if bounds is not None:
+        sums = _ragged_sums(multiply, plain, wide, basis[:, 0])
+    else:
+        sums = _sums(multiply, plain, wide, basis[..., 0, :])
+    return product.finish(sums, bias)
+
+
+def _sums(multiply: Multiply, operands: Operands, product: Product, basis: jax.Array) -> jax.Array:
+    """`basis` has some of the leading axes of `x`, and the depth."""
+    x = operands.x
+    basis = lax.expand_dims(basis, range(basis.ndim - 1, x.ndim - 1))
+    if product.transposed:
+        return from_stored(multiply(operands, product), basis)
+    return multiply(operands._replace(x=to_stored(x, basis)), product)
+
+
+def _ragged_sums(
+    multiply: Multiply, operands: Operands, product: Product, basis: jax.Array
+) -> jax.Array:
+    """Each row takes its group's basis. After a negative size, a row may be in several groups."""
+    x, w, _, index, bounds = operands
+    assert bounds is not None
+    is_inside = rows_in_groups(bounds, len(x))
+
+    def at_once() -> jax.Array:
+        return _sums(multiply, operands, product, basis[is_inside.argmax(0)])
+
+    def add_group(total: jax.Array, group: Any) -> tuple[jax.Array, None]:
+        index, bounds, basis = group
+        alone = operands._replace(index=index[None], bounds=bounds[None])
+        return total + _sums(multiply, alone, product, basis), None
+
+    def one_by_one() -> jax.Array:
+        return lax.scan(add_group, product.zeros(x, w), (index, bounds, basis))[0]
+
+    return lax.cond(is_inside.sum(0).max() > 1, one_by_one, at_once)
