@@ -20,7 +20,7 @@ STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
 NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
     tests/transform/test_experts.py tests/transform/test_convolutions.py
 
-.PHONY: demo test test-sweeps test-core test-interpreted test-slow test-asan test-arm
+.PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
 .PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
@@ -54,6 +54,13 @@ test-interpreted: $(VENV)/installed-test
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+# PyTorch and its libraries take several gigabytes, so they have an environment of their own.
+# AutoAWQ asks for an old transformers, which the part of it that the tests use does not need.
+test-peers:
+	$(MAKE) $(VENV)-peers/installed-peers VENV=$(VENV)-peers
+	$(VENV)-peers/bin/pip install -q --no-deps autoawq
+	$(VENV)-peers/bin/python -m pytest -q -m slow tests/peers $(ARGS)
 
 # Runs the native kernel's tests on a copy of the package whose kernel has the sanitizers. Needs GCC.
 test-asan: $(VENV)/installed-test

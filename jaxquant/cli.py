@@ -105,7 +105,9 @@ def _run(options: Any, files: contextlib.ExitStack) -> None:
     tokenizer, end_tokens = text.load_tokenizer(model.path), model.end_tokens()
     if not (prompt := tokenizer.encode(options.prompt).ids):
         raise ValueError("--prompt is empty; give at least one word.")
-    with progress_bar(desc="Loading", total=len(model.weights), unit=" tensors") as progress:
+    with progress_bar(
+        desc="Loading", total=len(model.weights), unit=" tensors", disable=None
+    ) as progress:
         config, params = checkpoint.assemble(model, progress.update)
     if max(prompt) >= (vocabulary := params["embedding"].shape[0]):
         raise ValueError(

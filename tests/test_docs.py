@@ -19,8 +19,13 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page, blocks in PAGES.items() if blocks])
-def test_the_examples_run(page):
+NEEDS_PEERS = "docs/frameworks.md"  # `make test-peers` runs it.
+
+
+@pytest.mark.parametrize("page", [p for p, blocks in PAGES.items() if blocks and p != NEEDS_PEERS])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(DATA / "peers" / "gptq", "llama-gptq")
     with jax.numpy_rank_promotion("allow"):
         exec(compile("\n".join(PAGES[page]), page, "exec"), {})
 

@@ -88,7 +88,9 @@ def _write(
 ) -> None:
     def loaded() -> Iterator[tuple[str, Any]]:
         total = sum(getattr(w, "nbytes", 0) for w in weights.values())
-        with progress_bar(desc="Writing", total=total, unit="B", unit_scale=True) as progress:
+        with progress_bar(
+            desc="Writing", total=total, unit="B", unit_scale=True, disable=None
+        ) as progress:
             for name, weight in weights.items():
                 with model.naming():
                     value = [pretrained.load_weight(name, weight)]

@@ -1,4 +1,4 @@
-"""`save` and `load`: a tree in one safetensors file. docs/files.md specifies the format."""
+"""`save` and `load`: a tree in one safetensors file. docs/file_format.md specifies it."""
 
 import collections
 import json

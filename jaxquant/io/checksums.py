@@ -1,4 +1,4 @@
-"""The CRC-32 checksums of a saved file. docs/files.md specifies them."""
+"""The CRC-32 checksums of a saved file. docs/file_format.md specifies them."""
 
 import dataclasses
 import json

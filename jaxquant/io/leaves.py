@@ -1,4 +1,4 @@
-"""How each kind of leaf is described in a checkpoint. docs/files.md specifies the records."""
+"""How each kind of leaf is described in a checkpoint. docs/file_format.md specifies the records."""
 
 import dataclasses
 import enum

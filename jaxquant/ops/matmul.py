@@ -113,7 +113,9 @@ def checked_call(left: Any, right: Any, options: Options) -> Call:
 
 def misaligned(q: QArray, axis: int) -> str:
     if has_basis(q) and q.axis == axis:
-        return "its columns come from matrices of a stack, each with a rotation or order of its own"
+        return (
+            "its columns come from matrices of a stack, each with an order or a rotation of its own"
+        )
     return (
         f"the product contracts axis {axis} of the weight, whose groups run along axis={q.axis}; "
         f"quantize it with axis={axis}"

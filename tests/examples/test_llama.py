@@ -152,8 +152,9 @@ def test_the_model_knows_nothing_of_jaxquant():
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
-        ({"attention_bias": True}, "attention_bias is True"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
+        ({"attention_bias": True}, r"holds model\.layers\.0\.self_attn\.k_proj\.bias"),
+        ({"mlp_bias": True}, "mlp_bias is True"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_theta": float("nan")}, "rope_theta is nan, and must be a positive number"),
         ({"rms_norm_eps": -1}, "rms_norm_eps is -1, and must be a positive number"),
@@ -169,6 +170,6 @@ def test_other_architectures_are_refused(changes, message, tmp_path):
 
 
 def test_a_missing_setting_is_named(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    (tiny_model.write(tmp_path) / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(ValueError, match=r"config\.json lacks the setting 'num_attention_heads'"):
         checkpoint.load(tmp_path)

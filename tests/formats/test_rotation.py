@@ -210,7 +210,7 @@ def test_bad_uses_are_named(normal):
     with pytest.raises(TypeError, match="rotate='yes'"):
         jq.Format("int4", rotate="yes")
     q = jq.quantize(normal(64, 2), INT8)
-    with pytest.raises(TypeError, match="not rotated, but qa is"):
+    with pytest.raises(TypeError, match="not rotated or permuted, but qa is"):
         jq.add(q, q)
 
 

@@ -65,7 +65,7 @@ def test_a_truncated_file(keep, tree, path):
     [
         (pickle.dumps({"w": [1.0] * 9}), "not a safetensors file"),
         (b"version 1\noid sha256:00\nsize 5\n", "not a safetensors file"),
-        (safetensors.numpy.save({"w": np.ones(2)}), "did not write.*load_bitsandbytes"),
+        (safetensors.numpy.save({"w": np.ones(2)}), "did not write.*load_pretrained"),
         (safetensors.numpy.save({}, {"jaxquant": "{"}), "metadata is damaged"),
     ],
     ids=["pickle", "text", "safetensors", "json"],

@@ -97,7 +97,7 @@ def test_another_table_of_scales_is_followed(tensors, path):
         (STATE, None, "has no quant_state"),
         (DOWN, None, "is missing"),
         (f"{DOWN}.absmax", None, "absmax' is missing"),
-        (f"{DOWN}.SCB", np.ones(2), "8-bit layer"),
+        (f"{DOWN}.SCB", np.ones(2), "weight' is missing"),
     ],
 )
 def test_a_damaged_weight_is_named(name, value, message, tensors, path, nothing_is_read):

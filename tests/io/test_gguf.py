@@ -74,6 +74,30 @@ def test_vectors_and_stacks_of_experts(shape, path, normal, small_pieces):
     np.testing.assert_array_equal(jq.dequantize(q), gguf.quants.dequantize(data, Type.Q4_1))
 
 
+def test_mxfp4_stays_packed(path, normal):
+    data = gguf.quants.quantize(normal(3, 5, 64), Type.MXFP4)
+    write(path, {"w": (data, Type.MXFP4)})
+    q = io.load_gguf(path)["w"]
+    assert (q.format, q.bits_per_weight) == (jq.Format("mxfp4"), 4.25)
+    np.testing.assert_array_equal(jq.dequantize(q), gguf.quants.dequantize(data, Type.MXFP4))
+
+
+def test_the_metadata_is_what_the_gguf_package_reads():
+    fields = gguf.GGUFReader(MIXED).fields.items()
+    metadata = io.gguf_metadata(MIXED)
+    assert metadata == {key: field.contents() for key, field in fields if key[:5] != "GGUF."}
+    assert metadata["tokenizer.ggml.tokens"] == ["a", "é", "river"]
+
+
+def test_lists_within_lists(path):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_array("größe", [[1, 2], [3]])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert io.gguf_metadata(path)["größe"] == [[1, 2], [3]]
+
+
 def test_plain_types_keep_their_dtype_with_no_warning(path, normal):
     want = {t: normal(2, 3).astype(t) for t in ("float16", "bfloat16", "int32", "float64")}
     tensors = {name: (a, None) for name, a in want.items()}
@@ -86,6 +110,7 @@ def test_a_split_model_is_read_whole(path, normal):
     write(path, {name: (a, None) for name, a in want.items()}, split_max_tensors=2)
     first, second = sorted(path.parent.iterdir())
     assert_identical(io.load_gguf(first), want)
+    assert io.gguf_metadata(second)["general.architecture"] == "llama"
     second.rename(path)
     with pytest.raises(FileNotFoundError, match=second.name):
         io.load_gguf(first)

@@ -19,7 +19,7 @@ NAMES = [*ELEMENTS, "table", "options", "axes"]
 
 
 def read_as_documented(path):
-    """Decodes a list of cases with safetensors and NumPy alone, following docs/files.md."""
+    """Decodes a list of cases with safetensors and NumPy alone, following docs/file_format.md."""
     with safetensors.safe_open(path, "numpy") as file:
         contents = json.loads(file.metadata()["jaxquant"])
         assert contents["version"] == 1

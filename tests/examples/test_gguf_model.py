@@ -1,0 +1,123 @@
+"""A GGUF file alone gives the logits that transformers gave for the model before conversion."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxquant as jq
+from harness.reference import assert_close
+from jaxquant import cli
+from jaxquant.examples import checkpoint, llama, text
+from tests.examples import test_llama, tiny_model
+from tests.peers.samples import SAMPLES, TOKENS
+
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+}
+LETTERS = list("abcdefghijklmnopqrstuvwxyz")
+
+
+def convert(folder, path, kind=gguf.GGMLQuantizationType.F32, tokenizer=None):
+    """Lays the model out as llama.cpp's converter does."""
+    config = json.loads((folder / "config.json").read_text())
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    architecture = ARCHITECTURES[config["model_type"]]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head := config.get("head_dim", 16))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    if "moe_intermediate_size" in config:
+        writer.add_expert_count(4)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        for name in [name for name in tensors if ".experts.0." in name]:
+            stack = [tensors.pop(name.replace("experts.0", f"experts.{i}")) for i in range(4)]
+            tensors[name.replace("experts.0", "experts")] = np.stack(stack)
+    if (
+        "rope_scaling" in config
+    ):  # Llama 3's: the first is kept, the second blended, the rest slowed.
+        blend = (
+            (32 * 500 ** (-1 / 8) / (2 * np.pi) - 1) / 3,
+            (32 * 500**-0.25 / (2 * np.pi) - 1) / 3,
+        )
+        factors = [1, *(1 / (b + (1 - b) / 8) for b in blend), 8, 8, 8, 8, 8]
+        writer.add_tensor("rope_freqs.weight", np.float32(factors))
+    (tokenizer or byte_tokenizer)(writer)
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, w in tensors.items():
+        if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
+            w = w.reshape(-1, 2, head // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
+        stored = kind if w.ndim > 1 else gguf.GGMLQuantizationType.F32
+        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(name, gguf.quants.quantize(w, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def byte_tokenizer(writer):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*LETTERS, "Ġ", "Ġa", "Ġab", "Ã", "©", "<end>"])
+    writer.add_token_types([1] * 31 + [3])
+    writer.add_token_merges(["Ġ a", "Ġa b"])
+
+
+def piece_tokenizer(writer):
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*LETTERS, "▁", "ab", "▁a", "<0xC3>", "<0xA9>", "<s>"])
+    writer.add_token_scores([-9.0] * 27 + [-2.0, -1.0, 0.0, 0.0, 0.0])
+    writer.add_token_types([1] * 29 + [6, 6, 3])
+    writer.add_bos_token_id(31)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+def test_qwen3(name, tmp_path):
+    config, params = checkpoint.load(convert(SAMPLES / name, tmp_path / "model.gguf"))
+    with np.load(SAMPLES / name / "expected.npz") as expected:
+        assert_close(llama.logits(params, TOKENS, config), expected["logits"], 2e-5)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 2e-5), ("Q8_0", 0.03)])
+def test_llama_3_with_its_rows_reordered(kind, tolerance, tmp_path):
+    folder = tiny_model.write(tmp_path, **tiny_model.UNTIED_LLAMA3)
+    path = convert(folder, tmp_path / "model.gguf", gguf.GGMLQuantizationType[kind])
+    config, params = checkpoint.load(path)
+    logits = jq.quantized(llama.logits)(params, test_llama.TOKENS, config)[0, [0, 5, 11], :4]
+    assert_close(logits, np.array(test_llama.UNTIED_LLAMA3_LOGITS), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "want"),
+    [(byte_tokenizer, [0, 1, 28, 29, 30]), (piece_tokenizer, [31, 28, 1, 28, 1, 29, 30])],
+)
+def test_the_tokenizer(tokenizer, want, tmp_path):
+    path = convert(tiny_model.write(tmp_path), tmp_path / "model.gguf", tokenizer=tokenizer)
+    loaded = text.load_tokenizer(path)
+    assert loaded.encode("ab abé").ids == want
+    assert loaded.decode(want) == "ab abé"
+
+
+def test_the_commands_need_no_other_file(tmp_path, capsys):
+    (tmp_path / "alone").mkdir()
+    path, output = convert(tiny_model.write(tmp_path), tmp_path / "alone/m.gguf"), tmp_path / "out"
+    cli.main(["inspect", str(path)])
+    assert "blk.1.ffn_up.weight" in capsys.readouterr().out
+    cli.main(["quantize", str(path), str(output), "--format", "int8"])
+    capsys.readouterr()
+    for model in (path, output):
+        cli.main(["run", str(model), "--prompt", "abc", "--tokens", "4", "--temperature", "0"])
+    first, second = capsys.readouterr().out.splitlines()
+    assert first == second != "abc"
