@@ -19,6 +19,8 @@ STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
     -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
     tests/transform/test_experts.py tests/transform/test_convolutions.py
+TRAINING_TESTS := tests/optim/test_native_step.py \
+    tests/transform/test_low_precision.py::test_rounding_in_groups
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
 .PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check
@@ -70,7 +72,8 @@ test-asan: $(VENV)/installed-test
 	cd $(ASAN)/$(NATIVE) && g++ -shared $(SANITIZERS) *.o -o _kernel.so
 	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	    $(QUICK) $(PYTEST) --capture=sys $(NATIVE_TESTS) -k 'native and not temporaries' $(ARGS)
+	    $(QUICK) $(PYTEST) --capture=sys $(NATIVE_TESTS) $(TRAINING_TESTS) \
+	    -k 'native and not temporaries' $(ARGS)
 
 # Runs the same tests on the NEON kernel, in an emulator. Needs Debian's g++-aarch64-linux-gnu and
 # qemu-user. A Cortex-A76 has dot products, and a Cortex-A53 must be refused. The emulator is called
@@ -85,6 +88,7 @@ $(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) |
 	mkdir -p $(ARM)
 	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
 	    $(addprefix $(NATIVE)/,call.cc neon.cc parallel.cc)
+	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc grouped_int8.cc squares.cc)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

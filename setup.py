@@ -21,6 +21,7 @@ def native_kernel() -> Extension:
         depends=sorted(map(str, NATIVE.glob("*.h"))),
         extra_compile_args=[
             *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing"),
+            *("-fno-math-errno", "-fno-trapping-math"),  # For the loops of plain_loops.h.
             *("-Wall", "-Wextra", "-Wshadow", "-isystem", f"{jaxlib}/include"),
         ],
         language="c++",

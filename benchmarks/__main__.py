@@ -25,6 +25,8 @@ PARTS = {
     "elementwise": (),
     "optimizer": (),
     "training": ("text", "plot"),
+    "low_precision": (),
+    "low_precision_training": ("text",),
     "accuracy": ("text", "held_out"),
     "compress": ("text", "held_out", "peers", "plot"),
     "compress_models": ("text", "held_out", "images", "speech"),

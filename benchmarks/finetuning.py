@@ -31,21 +31,28 @@ def main(training: pathlib.Path, held_out: pathlib.Path) -> None:
     qparams = jq.quantize_params(loss, params, batches[0], format=fmt, method="search")
     tx = jq.optim.adamw(optax.linear_schedule(2e-3, 0, STEPS))
 
-    def adapted_loss(adapters: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
-        return jq.quantized(loss)(jq.lora.attach(frozen, adapters), tokens)
+    plain, in_8_bits = jq.quantized(loss), jq.low_precision(loss)
 
-    def step(adapters: Any, state: Any, frozen: Any, tokens: jax.Array) -> tuple[Any, Any]:
-        updates, state = tx.update(
-            jax.grad(adapted_loss)(adapters, frozen, tokens), state, adapters
-        )
+    def adapted_loss(adapters: Any, frozen: Any, tokens: jax.Array, run: Any = plain) -> jax.Array:
+        return run(jq.lora.attach(frozen, adapters), tokens)
+
+    def step(run: Any, adapters: Any, state: Any, frozen: Any, tokens: jax.Array) -> Any:
+        grads = jax.grad(adapted_loss)(adapters, frozen, tokens, run)
+        updates, state = tx.update(grads, state, adapters)
         return optax.apply_updates(adapters, updates), state
 
     adapters = jq.lora.init(jax.random.key(0), params, where=in_layers)
-    state, models = tx.init(adapters), {"LoRA, float32": params, "QLoRA, NF4": qparams}
+    state = tx.init(adapters)
+    models = {
+        "LoRA, float32": (plain, params),
+        "QLoRA": (plain, qparams),
+        "QLoRA, int8 compute": (jq.quantized(loss, compute="int8"), qparams),
+        "QLoRA, `low_precision`": (in_8_bits, qparams),
+    }
     steps, runs, compiling = [], [], []
-    for frozen in models.values():
-        start = time.perf_counter()
-        steps.append(jax.jit(step).lower(adapters, state, frozen, batches[0]).compile())
+    for run, frozen in models.values():
+        start, jitted = time.perf_counter(), jax.jit(functools.partial(step, run))
+        steps.append(jitted.lower(adapters, state, frozen, batches[0]).compile())
         compiling.append(time.perf_counter() - start)
         runs.append(functools.partial(steps[-1], adapters, state, frozen, batches[0]))
     times = measure.median_seconds(runs, ROUNDS)
@@ -67,11 +74,9 @@ def main(training: pathlib.Path, held_out: pathlib.Path) -> None:
     def perplexity(adapters: Any) -> float:
         return np.exp(np.mean([score(adapters, qparams, window[None]) for window in unseen]))
 
-    before, start = perplexity(adapters), time.perf_counter()
-    for tokens in batches:
-        adapters, state = jax.block_until_ready(steps[1](adapters, state, qparams, tokens))
-    seconds = time.perf_counter() - start
-    print(
-        f"\n{STEPS} steps of QLoRA took {seconds:.0f} s, and brought held-out perplexity from "
-        f"{before:.2f} to {perplexity(adapters):.2f}."
-    )
+    print(f"\nHeld-out perplexity is {perplexity(adapters):.2f} before training.")
+    for name, compiled in list(zip(models, steps, strict=True))[1::2]:
+        trained = adapters, state
+        for tokens in batches:
+            trained = compiled(*trained, qparams, tokens)
+        print(f"After {STEPS} steps of {name}, it is {perplexity(trained[0]):.2f}.")

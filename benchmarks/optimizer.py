@@ -13,6 +13,9 @@ import jaxquant as jq
 from jaxquant.examples.measure import median_seconds
 
 SHAPES = [(1024, 1024)] * 16
+LAYER = [(576,), (576,), (576, 576), (576, 192), (576, 192), (576, 576)]
+LAYER += [(576, 1536), (576, 1536), (1536, 576)]
+TRANSFORMER = [(49152, 576), (576, 49152), (576,), *LAYER * 33]
 GUARDED = "`optax.apply_if_finite(optax.adamw)`, float32"
 PLAIN = "`optax.adamw`, float32"
 DEFAULT = "`adamw`, bfloat16"
@@ -21,8 +24,8 @@ DEFAULT = "`adamw`, bfloat16"
 def contenders() -> dict[str, tuple[optax.GradientTransformation, Any]]:
     adamw = functools.partial(jq.optim.adamw, 1e-3)
     return {
-        GUARDED: (optax.apply_if_finite(optax.adamw(1e-3), 10), jnp.float32),
         PLAIN: (optax.adamw(1e-3), jnp.float32),
+        GUARDED: (optax.apply_if_finite(optax.adamw(1e-3), 10), jnp.float32),
         DEFAULT: (adamw(), jnp.bfloat16),
         "`adamw`, float16, dynamic scale": (adamw(loss_scale="dynamic"), jnp.float16),
         "`adamw`, bfloat16, 8-bit moments": (adamw(moments="int8"), jnp.bfloat16),
@@ -62,9 +65,8 @@ def state_bytes(tx: optax.GradientTransformation, dtype: Any) -> float:
     return sum(a.size * a.dtype.itemsize for a in state) / sum(p.size for p in params)
 
 
-def compile_seconds(tx: optax.GradientTransformation, dtype: Any, leaves: int) -> float:
-    """With no two shapes alike, so that nothing is compiled once for several."""
-    params = [jax.ShapeDtypeStruct((64 + i, 128), dtype) for i in range(leaves)]
+def compile_seconds(tx: optax.GradientTransformation, dtype: Any) -> float:
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in TRANSFORMER]
     start = time.perf_counter()
     jitted_step(tx).lower(params, jax.eval_shape(tx.init, params), params).compile()
     return time.perf_counter() - start
@@ -75,11 +77,11 @@ def main() -> None:
     seconds = dict(zip(runs, median_seconds(list(runs.values()), 25), strict=True))
     print("| 16M parameters | Time of a step | Bytes of state |\n| --- | --- | --- |")
     for name, contender in contenders().items():
-        ratio = seconds[name] / seconds[GUARDED]
-        time_text = f"{seconds[name] * 1e3:.0f} ms" if name == GUARDED else f"{ratio:.2f}x"
+        ratio = seconds[name] / seconds[PLAIN]
+        time_text = f"{seconds[name] * 1e3:.0f} ms" if name == PLAIN else f"{ratio:.2f}x"
         print(f"| {name} | {time_text} | {state_bytes(*contender):.2f} |")
-    print("\n| Seconds to compile | 30 leaves | 300 leaves |\n| --- | --- | --- |")
-    for name in (GUARDED, DEFAULT, "`adamw`, bfloat16, both"):
-        print(
-            f"| {name} |", *(f"{compile_seconds(*contenders()[name], n):.1f} |" for n in (30, 300))
-        )
+    print(f"\n| A transformer's {len(TRANSFORMER)} leaves | Compiling |\n| --- | --- |")
+    plain = compile_seconds(*contenders()[PLAIN])
+    print(f"| {PLAIN} | {plain:.1f} s |")
+    for name in (DEFAULT, "`adamw`, bfloat16, both"):
+        print(f"| {name} | {compile_seconds(*contenders()[name]) / plain:.2f}x |")

@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import optax
 import jaxquant as jq
 from jaxquant.examples.byte_model import LENGTH, batches, initial_params, loss
 
-STEPS, STEPS_PER_POINT, HELD_OUT_BATCHES = 1000, 50, 32
+STEPS, STEPS_PER_POINT, HELD_OUT_BATCHES, RATE = 1000, 50, 32, 3e-4
 
 
 def contenders(rate: float) -> dict[str, tuple[optax.GradientTransformation, Any]]:
@@ -30,11 +31,7 @@ def contenders(rate: float) -> dict[str, tuple[optax.GradientTransformation, Any
     }
 
 
-def train(
-    tx: optax.GradientTransformation, params: Any, data: np.ndarray
-) -> tuple[Any, np.ndarray]:
-    """The last parameters, and the loss of each step."""
-
+def jitted_step(tx: optax.GradientTransformation, loss: Callable[..., Any]) -> Callable[..., Any]:
     @jax.jit
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
         def scaled(params: Any) -> tuple[jax.Array, jax.Array]:
@@ -46,6 +43,13 @@ def train(
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
+    return step
+
+
+def train(
+    step: Callable[..., Any], tx: optax.GradientTransformation, params: Any, data: np.ndarray
+) -> tuple[Any, np.ndarray]:
+    """The last parameters, and the loss of each step."""
     state, losses = tx.init(params), []
     for tokens in data:
         params, state, value = step(params, state, tokens)
@@ -72,17 +76,23 @@ def plot(curves: dict[str, np.ndarray], path: pathlib.Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def main(text: pathlib.Path, picture: pathlib.Path, rate: float = 3e-4) -> None:
-    rng, content = np.random.default_rng(0), np.fromfile(text, np.uint8)
+def split(text: pathlib.Path) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes to train on, and the last tenth."""
+    content = np.fromfile(text, np.uint8)
     known, unseen = np.split(content, [len(content) * 9 // 10])
     if len(unseen) <= LENGTH:
         raise SystemExit(f"{text} has only {len(content)} bytes, too few to train on.")
+    return known, unseen
+
+
+def main(text: pathlib.Path, picture: pathlib.Path) -> None:
+    rng, (known, unseen) = np.random.default_rng(0), split(text)
     data, held_out = batches(known, STEPS, rng), batches(unseen, HELD_OUT_BATCHES, rng)
     start, curves, finals = initial_params(rng), {}, []
     print("| Optimizer and dtype | Held-out loss | Over float32 |\n| --- | --- | --- |")
-    for name, (tx, dtype) in contenders(rate).items():
+    for name, (tx, dtype) in contenders(RATE).items():
         params = jax.tree.map(functools.partial(jnp.asarray, dtype=dtype), start)
-        params, curves[name] = train(tx, params, data)
+        params, curves[name] = train(jitted_step(tx, loss), tx, params, data)
         finals.append(float(jax.lax.map(functools.partial(loss, params), held_out).mean()))
         print(f"| {name} | {finals[-1]:.4f} | {finals[-1] / finals[0] - 1:+.2%} |", flush=True)
     plot(curves, picture)

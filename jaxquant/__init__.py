@@ -17,6 +17,7 @@ from jaxquant.ops.dense import dense
 from jaxquant.ops.elementwise import add, multiply
 from jaxquant.ops.matmul import matmul
 from jaxquant.transform.explain import explain
+from jaxquant.transform.low_precision import low_precision
 from jaxquant.transform.quantized import quantized
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "io",
     "load",
     "lora",
+    "low_precision",
     "matmul",
     "multiply",
     "optim",

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxquant.formats.basis import basis_of, from_stored, has_basis
 from jaxquant.formats.format import element_of, group_length
@@ -72,7 +73,8 @@ def _in_own_shape(rows: jax.Array, q: QArray) -> jax.Array:
 
 def decode_rows(q: QArray) -> jax.Array:
     """The float32 weights, as `[*stack, *channels, depth]`."""
-    rows = merge_groups(decode(q), depth_of(q))
+    # Fused with the reshape, decoding would divide each index and not be vectorized.
+    rows = merge_groups(lax.optimization_barrier(decode(q)), depth_of(q))
     return from_stored(rows, basis_of(q)) if has_basis(q) else rows
 
 

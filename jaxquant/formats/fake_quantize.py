@@ -1,18 +1,23 @@
 """`fake_quantize`, for quantization-aware training."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.format import Format
+from jaxquant.formats.format import FLOAT_DTYPES, Format
 from jaxquant.formats.qarray import QArray, grouped_axes, is_qarray, stack_ndim
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
 from jaxquant.formats.sharding import placed_like
 from jaxquant.formats.trees import flatten, path_name, with_unchanged_variables
+
+# Starts the name by which `low_precision` recognises a fake-quantized weight.
+_MARK = "jaxquant.fake_quantize"
 
 
 def fake_quantize(
@@ -72,7 +77,23 @@ def fake_quantize(
 def _straight_through(w: ArrayLike, *options: Any) -> jax.Array:
     @jax.custom_jvp
     def round_trip(w: ArrayLike) -> jax.Array:
-        return placed_like(dequantize(quantize_anywhere(w, *options)), w)
+        q = quantize_anywhere(w, *options)
+        return checkpoint_name(placed_like(dequantize(q), w), _mark(q.format, options[-1]))
 
     round_trip.defjvp(lambda primals, tangents: (round_trip(*primals), tangents[0]))
     return round_trip(w)
+
+
+def _mark(fmt: Format, method: str) -> str:
+    """Names a format that holds the result exactly, or else within the rounding of int8."""
+    is_exact = method == "absmax" and fmt.scale_dtype in FLOAT_DTYPES and not fmt.offset
+    return _MARK + json.dumps([fmt.element if is_exact else "int8", fmt.group_size, fmt.rotate])
+
+
+def marked_format(jaxpr: Any) -> Format | None:
+    """That format, if the jaxpr is of a call of `fake_quantize`."""
+    last = jaxpr.eqns[-1] if jaxpr.eqns else None
+    if last is None or last.primitive.name != "name" or not last.params["name"].startswith(_MARK):
+        return None
+    element, group_size, rotate = json.loads(last.params["name"].removeprefix(_MARK))
+    return Format(element, group_size=group_size, scale_dtype=jnp.float32, rotate=rotate)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from jaxquant.formats.rearrange import axes_of_several_bases
 from jaxquant.kernels import dispatch
 from jaxquant.kernels.device import current_device
 from jaxquant.kernels.interface import Compute, Epilogue, Product
+
+Precision = Literal["int8", "fp8"] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class Options:
 
     compute: Compute
     request: dispatch.Request
+    backward: Precision = None  # Of the product that gives the gradient of `x`.
 
 
 def check_options(compute: Compute, backend: str) -> None:

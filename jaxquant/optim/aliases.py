@@ -7,6 +7,7 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxquant.optim import skipping
 from jaxquant.optim.arguments import COUNT, NOT_NEGATIVE, POSITIVE, check
 from jaxquant.optim.guarding import LossScale, guard
 from jaxquant.optim.moments import Moments, scale_by_adam
@@ -59,7 +60,7 @@ def adamw(
     for name, rate in {"learning_rate": learning_rate, "weight_decay": weight_decay}.items():
         if not callable(rate):
             check(name, rate, NOT_NEGATIVE)
-    step = optax.chain(
+    step = skipping.chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, moments=moments),
         optax.add_decayed_weights(weight_decay, mask),
         optax.scale_by_learning_rate(learning_rate),
@@ -67,7 +68,7 @@ def adamw(
     inner: Any = keep_precision(step, rounding=rounding, key=key)
     if clip_norm is not None:
         check("clip_norm", clip_norm, POSITIVE)
-        inner = optax.chain(clip_by_norm(clip_norm, axis_name), inner)
+        inner = skipping.chain(clip_by_norm(clip_norm, axis_name), inner)
     if accumulate_steps is not None:
         check("accumulate_steps", accumulate_steps, COUNT)
         if not (isinstance(accumulate_steps, int) and accumulate_steps == 1):

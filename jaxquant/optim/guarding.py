@@ -12,7 +12,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.optim import leaves
+from jaxquant.optim import leaves, skipping
 from jaxquant.optim.arguments import SCALE, check, checked_inner
 from jaxquant.optim.loss_scale import DynamicScale, adjusted
 from jaxquant.optim.nnx_adapters import with_adapters_restored
@@ -76,17 +76,19 @@ def guard(
         scale, good_steps = state.loss_scale, state.good_steps
         inner_state = with_adapters_restored(wrapped, state.inner_state, params)
 
-        def unscaled() -> Any:
-            wide = leaves.widen(gradients)
-            return wide if scale is None else jax.tree.map(lambda g: g / state.loss_scale, wide)
-
         def step() -> tuple[Any, Any]:
-            # Unscaling again is cheaper than keeping a float32 copy until the decision is made.
-            return wrapped.update(unscaled(), inner_state, params, **extra)
+            wide = leaves.widen(gradients)
+            unscaled = wide if scale is None else jax.tree.map(lambda g: g / state.loss_scale, wide)
+            return wrapped.update(unscaled, inner_state, params, **extra)
 
-        squares = squared_norm(unscaled(), axis_name)
+        squares = squared_norm(gradients, axis_name, 1.0 if scale is None else scale)
         is_good = jnp.isfinite(squares)
-        updates, stepped = _step_if(is_good, step, inner_state)
+        if isinstance(inner, skipping.Skipping):
+            extra |= {skipping.IS_GOOD: is_good}
+            updates, stepped = step()
+            updates = _zero_unless(is_good, updates)
+        else:
+            updates, stepped = _step_if(is_good, step, inner_state)
         if isinstance(rule, DynamicScale):
             scale, good_steps = adjusted(rule, scale, good_steps, is_good)
         elif rule is not None:  # It may be an injected hyperparameter that has changed.
@@ -113,9 +115,7 @@ def _step_if(is_good: jax.Array, step: Callable[[], Any], state: Any) -> tuple[A
 
     def selected(is_good: Any) -> tuple[Any, Any]:
         updates, stepped = step()
-        # Adding -0 changes no bit of any parameter, where +0 would turn a -0 into +0.
-        updates = jax.tree.map(lambda u: jnp.where(is_good, u, -0.0), updates)
-        return updates, jax.tree.map(functools.partial(_select, is_good), stepped, state)
+        return _zero_unless(is_good, updates), skipping.select(is_good, stepped, state)
 
     def branched(is_good: jax.Array) -> tuple[Any, Any]:
         # XLA folds these selects, which give both branches the same types.
@@ -128,10 +128,9 @@ def _step_if(is_good: jax.Array, step: Callable[[], Any], state: Any) -> tuple[A
     return lax.platform_dependent(is_good, cpu=branched, default=selected)
 
 
-def _select(is_good: Any, new: Any, old: Any) -> jax.Array:
-    """In the old dtype, which float32 gradients would otherwise widen."""
-    new, old = jnp.asarray(new), jnp.asarray(old)
-    return jnp.where(is_good, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+def _zero_unless(is_good: Any, updates: Any) -> Any:
+    """Adding -0 changes no bit of any parameter, where +0 would turn a -0 into +0."""
+    return jax.tree.map(lambda u: jnp.where(is_good, u, -0.0), updates)
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:

@@ -1,17 +1,19 @@
 """`scale_by_adam`, with moments in float32 or in 8 bits."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant.formats.format import float_dtype
-from jaxquant.optim import leaves
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.optim import leaves, packed_step, skipping
 from jaxquant.optim.arguments import DECAY, NOT_NEGATIVE, check, check_choice
 from jaxquant.optim.packed_moments import FIRST, SECOND
 from jaxquant.optim.rounding import seeds
-from jaxquant.optim.spikes import without_spikes
 
 Moments = Literal["float32", "int8"]
 
@@ -52,7 +54,8 @@ def scale_by_adam(
         mu_dtype = float_dtype("mu_dtype", mu_dtype)
         if moments == "int8":
             raise ValueError(f"mu_dtype={mu_dtype} contradicts moments='int8'; leave it as None.")
-    adam = optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    adam = optax.scale_by_adam(mu_dtype=mu_dtype)
+    rule = _Rule(b1, b2, eps, eps_root, nesterov)
 
     def init(params: Any) -> Any:
         state = adam.init(leaves.widen(leaves.trained(params)))
@@ -65,29 +68,71 @@ def scale_by_adam(
         mu, nu = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu)
         return state._replace(mu=list(map(FIRST.packed, mu)), nu=list(map(SECOND.packed, nu)))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        like = updates if params is None else params
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        like, is_good = updates if params is None else params, extra.get(skipping.IS_GOOD, True)
         gradients = leaves.widen(leaves.trained(updates, params))
+        count = optax.safe_increment(state.count)
         if moments == "float32":
-            updates, state = adam.update(gradients, state)
+            updates, mu, nu = rule.step(gradients, state.mu, state.nu, count, is_good)
         else:
-            updates, state = _update_packed(adam, gradients, state, eps)
+            updates, mu, nu = _step_packed(rule, gradients, state, count, is_good)
+        state = state._replace(count=skipping.select(is_good, count, state.count), mu=mu, nu=nu)
         return leaves.with_untrained(updates, like), state
 
-    return optax.GradientTransformation(init, update)
+    return skipping.Skipping(init, update)
 
 
-def _update_packed(
-    adam: optax.GradientTransformation, gradients: Any, state: Any, eps: ArrayLike
-) -> Any:
-    """The step is taken from the new moments before they are rounded."""
-    gradients, structure = jax.tree.flatten(gradients)
-    mu, nu = (list(map(c.unpack, gradients, m)) for c, m in ((FIRST, state.mu), (SECOND, state.nu)))
-    each = zip(gradients, nu, state.nu, strict=True)
-    gradients = [without_spikes(*arrays, negligible=eps) for arrays in each]
-    updates, stepped = adam.update(gradients, state._replace(mu=mu, nu=nu))
-    mu_seeds, nu_seeds = seeds(jax.random.key(_PACKING_SEED), state.count, (mu, nu))
-    return jax.tree.unflatten(structure, updates), stepped._replace(
-        mu=list(map(FIRST.pack, stepped.mu, state.mu, mu_seeds)),
-        nu=list(map(SECOND.pack, stepped.nu, state.nu, nu_seeds)),
-    )
+class _Rule(NamedTuple):
+    b1: Any
+    b2: Any
+    eps: Any
+    eps_root: Any
+    nesterov: bool
+
+    def step(self, gradients: Any, mu: Any, nu: Any, count: jax.Array, is_good: Any) -> Any:
+        """optax's step, except that the direction comes from the moments that are kept."""
+        b1, b2, corrected = self.b1, self.b2, optax.tree.bias_correction
+
+        def kept(new: Any, old: Any) -> Any:
+            return skipping.select(is_good, new, leaves.widen(old))
+
+        first = kept(optax.tree.update_moment(gradients, mu, b1, 1), mu)
+        second = kept(optax.tree.update_moment_per_elem_norm(gradients, nu, b2, 2), nu)
+        mean = corrected(first, b1, optax.safe_increment(count) if self.nesterov else count)
+        if self.nesterov:
+            latest = corrected(gradients, b1, count)
+            mean = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, mean, latest)
+        directions = jax.tree.map(
+            lambda m, v: m / (jnp.sqrt(v + self.eps_root) + self.eps),
+            mean,
+            corrected(second, b2, count),
+        )
+        return directions, optax.tree.cast_like(first, mu), optax.tree.cast_like(second, nu)
+
+    def coefficients(self, count: jax.Array, is_good: Any) -> packed_step.Coefficients:
+        b1, b2 = self.b1, self.b2
+        of_moment, of_gradient = 1 / (1 - b1**count), 0.0
+        if self.nesterov:
+            of_gradient = (1 - b1) * of_moment
+            of_moment = b1 / (1 - b1 ** optax.safe_increment(count))
+        of_square = lax.rsqrt(1 - b2**count)
+        return packed_step.Coefficients(
+            b1, 1 - b1, b2, 1 - b2, self.eps, of_moment, of_gradient, of_square, is_good
+        )
+
+
+def _step_packed(rule: _Rule, gradients: Any, state: Any, count: jax.Array, is_good: Any) -> Any:
+    flat, structure = jax.tree.flatten(gradients)
+    stepped = [packed_step.Leaf(*parts) for parts in zip(flat, state.mu, state.nu, strict=True)]
+    packed = [i for i, leaf in enumerate(stepped) if is_qarray(leaf.first)]
+    for i, leaf in enumerate(stepped):
+        if not is_qarray(leaf.first):
+            stepped[i] = packed_step.Leaf(*rule.step(*leaf, count, is_good))
+    if packed:
+        drawn = seeds(jax.random.key(_PACKING_SEED), state.count, 2 * len(flat)).reshape(2, -1)
+        chosen, coefficients = [stepped[i] for i in packed], rule.coefficients(count, is_good)
+        results = packed_step.step(chosen, coefficients, drawn, packed, rule.eps_root)
+        for i, leaf in zip(packed, results, strict=True):
+            stepped[i] = leaf
+    directions = jax.tree.unflatten(structure, [leaf.values for leaf in stepped])
+    return directions, [leaf.first for leaf in stepped], [leaf.second for leaf in stepped]

@@ -8,15 +8,38 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.typing import ArrayLike
+
+from jaxquant.formats.format import FLOAT_DTYPES
+from jaxquant.kernels.native import library
+from jaxquant.kernels.shortcut import Shortcut
+from jaxquant.optim import leaves
 
 
-def squared_norm(tree: Any, axis_name: Hashable | None) -> jax.Array:
-    """The float32 sum of squares. Over `axis_name` it is the same, and NaN counts as infinity."""
+def squared_norm(tree: Any, axis_name: Hashable | None, scale: ArrayLike = 1.0) -> jax.Array:
+    """The float32 sum of the squares of `tree / scale`."""
+    arrays, scale = jax.tree.leaves(tree), jnp.asarray(scale, jnp.float32)
+    if axis_name is None and all(jnp.result_type(a) in FLOAT_DTYPES for a in arrays):
+        # XLA:CPU would write out a float32 copy of each leaf, which costs as much as Adam's step.
+        return Shortcut(_in_jnp, _native)(scale, arrays)
+    return _in_jnp(scale, arrays, axis_name)
+
+
+def _native(scale: jax.Array, arrays: list[jax.Array]) -> jax.Array:
+    return jax.ffi.ffi_call(library.SQUARES_TARGET, jax.ShapeDtypeStruct((), jnp.float32))(
+        scale, *arrays
+    )
+
+
+def _in_jnp(
+    scale: jax.Array, arrays: list[jax.Array], axis_name: Hashable | None = None
+) -> jax.Array:
+    """Over `axis_name` it is the same on every device, and NaN counts as infinity."""
     names = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
     # A leaf that every device holds alike must be counted once, and a sharded one in full.
     by_axes = collections.defaultdict(list)
-    for leaf in jax.tree.leaves(tree):
-        varying = jax.typeof(leaf).manual_axis_type.varying
+    for array in arrays:
+        varying, leaf = jax.typeof(array).manual_axis_type.varying, leaves.widen(array) / scale
         squares = jnp.square(jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf)
         by_axes[tuple(n for n in names if n in varying)].append(squares.sum(dtype=jnp.float32))
     sums = (lax.psum(jnp.stack(parts).sum(), axes) for axes, parts in by_axes.items())

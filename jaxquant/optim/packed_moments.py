@@ -41,17 +41,11 @@ class Codec:
         fmt = _FIRST_FORMAT if self.is_signed else _SECOND_FORMAT
         return quantize(moment, fmt, axis=_block_axes(moment.shape), batch_dims=0)
 
-    def unpack(self, like: jax.Array, stored: jax.Array | QArray) -> jax.Array:
-        if not isinstance(stored, QArray):
-            return stored
+    def unpack(self, like: jax.Array, stored: QArray) -> jax.Array:
         sharding = jax.typeof(like).sharding if explicit_mesh(like) else None
         return with_result_sharding(self._unpack, sharding, stored)
 
-    def pack(
-        self, moment: jax.Array, like: jax.Array | QArray, seed: jax.Array
-    ) -> jax.Array | QArray:
-        if not isinstance(like, QArray):
-            return moment
+    def pack(self, moment: jax.Array, like: QArray, seed: jax.Array) -> QArray:
         specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, like)
         return with_result_sharding(
             self._pack, specs if explicit_mesh(like) else None, moment, like, seed

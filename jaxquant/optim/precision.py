@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from jaxquant.formats.trees import path_name
-from jaxquant.optim import leaves
+from jaxquant.optim import leaves, skipping
 from jaxquant.optim.arguments import check_choice, checked_inner
 from jaxquant.optim.rounding import round_stochastically, round_to_nearest, seeds
 
@@ -88,18 +89,25 @@ def keep_precision(
         updates, inner_state = wrapped.update(
             leaves.widen(gradients), state.inner_state, wide, **extra
         )
-        moved = optax.apply_updates(wide, updates)
+        moved, is_good = optax.apply_updates(wide, updates), extra.get(skipping.IS_GOOD, True)
 
         if rounding == "master":
-            state = PrecisionState(_masters(params, moved), None, inner_state)
+            master = skipping.select(is_good, _masters(params, moved), state.master)
+            moved = jax.tree.map(lambda value, kept: value if kept is None else kept, moved, master)
+            state = PrecisionState(master, None, inner_state)
             updates = jax.tree.map(_rounded_update, params, updates, moved)
         else:
-            drawn = seeds(jax.random.key(0) if key is None else key, state.steps, params)
-            state = PrecisionState(None, state.steps + 1, inner_state)
-            updates = jax.tree.map(_rounded_update, params, updates, moved, drawn)
+            tree: Any = jax.tree.structure(params)
+            drawn = seeds(jax.random.key(0) if key is None else key, state.steps, tree.num_leaves)
+            steps = skipping.select(is_good, state.steps + 1, state.steps)
+            state = PrecisionState(None, steps, inner_state)
+            # If each leaf's loop took its own seed from the array, no two could share their code.
+            by_leaf = tree.unflatten(lax.optimization_barrier(jnp.unstack(drawn)))
+            updates = jax.tree.map(_rounded_update, params, updates, moved, by_leaf)
         return leaves.with_untrained(updates, like), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    can_skip = isinstance(inner, skipping.Skipping)
+    return (skipping.Skipping if can_skip else optax.GradientTransformationExtraArgs)(init, update)
 
 
 def _widths(params: Any) -> tuple[tuple[str, ...], tuple[bool, ...]]:
@@ -119,12 +127,16 @@ def resumed(path: Any, param: jax.Array, master: jax.Array | None) -> jax.Array:
             f"params has {path_name(path)!r} as {jnp.result_type(param)}, which is not the width "
             f"that {_ADVICE}"
         )
+    return leaves.widen(param) if master is None else _unless_changed(master, param)
+
+
+@jax.jit
+def _unless_changed(master: jax.Array, param: jax.Array) -> jax.Array:
     wide = leaves.widen(param)
-    if master is None:
-        return wide
     return jnp.where(round_to_nearest(master, param.dtype) == wide, master, wide)
 
 
+@jax.jit  # Leaves of one shape are then traced once.
 def _rounded_update(
     param: jax.Array, update: jax.Array, moved: jax.Array, seed: jax.Array | None = None
 ) -> jax.Array:

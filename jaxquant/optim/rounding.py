@@ -4,7 +4,6 @@ A cast down and up again would not do, since XLA may remove it.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,10 @@ def round_to_nearest(values: jax.Array, dtype: np.dtype) -> jax.Array:
 def round_stochastically(values: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
     """To one of the two neighbours, so that the mean is the value itself."""
     info = jnp.finfo(dtype)
+    if dtype == jnp.bfloat16:  # It is the high half of a float32, so a carry rounds it up.
+        bits = lax.bitcast_convert_type(values, jnp.uint32) + (_hashes(values.shape, seed) >> 16)
+        rounded = lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
+        return jnp.where(jnp.isnan(values), values, rounded)
     exponent = lax.bitcast_convert_type(values, jnp.uint32) & jnp.uint32(0x7F800000)
     step = lax.bitcast_convert_type(exponent, jnp.float32) * float(info.eps)
     step = jnp.maximum(step, max(float(info.smallest_subnormal), 2.0**-126))
@@ -34,17 +37,15 @@ def round_stochastically(values: jax.Array, dtype: np.dtype, seed: jax.Array) ->
 def round_to_whole(values: jax.Array, seed: jax.Array) -> jax.Array:
     """Up with the probability of the fraction."""
     below = jnp.floor(values)
-    return jnp.where(_uniform(values.shape, seed) < values - below, below + 1, below)
+    uniform = (_hashes(values.shape, seed) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    return jnp.where(uniform < values - below, below + 1, below)
 
 
-def seeds(key: jax.Array, count: jax.Array, tree: Any) -> Any:
-    """A seed for each leaf of `tree` at step `count`."""
-    structure: Any = jax.tree.structure(tree)
-    bits = jax.random.bits(jax.random.fold_in(key, count), (structure.num_leaves,), jnp.uint32)
-    return structure.unflatten(jnp.unstack(bits))
+def seeds(key: jax.Array, step: jax.Array, count: int) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(key, step), (count,), jnp.uint32)
 
 
-def _uniform(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+def _hashes(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     """A hash of each position, by MurmurHash3's finalizer.
 
     Unlike `jax.random`'s generator it fuses into the step, at a few instructions a value.
@@ -54,5 +55,4 @@ def _uniform(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
         stride = math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32
         bits += lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(stride)
     bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
-    return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    return (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)

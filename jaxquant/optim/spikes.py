@@ -14,15 +14,13 @@ _MOST_RATIO = 1000.0
 
 
 def without_spikes(
-    gradient: jax.Array, second_moment: jax.Array, stored: jax.Array | QArray, negligible: ArrayLike
+    gradient: jax.Array, second_moment: jax.Array, stored: QArray, negligible: ArrayLike
 ) -> jax.Array:
     """Limits each gradient to a thousand times its own usual size, or its block's if that is more.
 
     Its usual size grows with each one that is clipped. So large gradients that keep coming, such
     as those of a rare word, soon pass whole.
     """
-    if not isinstance(stored, QArray):
-        return gradient
     sharding = jax.typeof(gradient).sharding if explicit_mesh(gradient) else None
     return with_result_sharding(_clipped, sharding, gradient, second_moment, stored, negligible)
 

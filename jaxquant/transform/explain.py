@@ -5,22 +5,25 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jaxquant.compat import open_jaxpr
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.trees import path_name
 from jaxquant.kernels.interface import Compute
+from jaxquant.ops import eight_bit
 from jaxquant.ops import explain as one_product
 from jaxquant.ops.product import kernel_types, operands_of, product_p
 from jaxquant.ops.spec import Options, checked_options
+from jaxquant.transform.low_precision import LowPrecision
+from jaxquant.transform.nested import equations, inner_jaxprs
 from jaxquant.transform.quantized import checked_argnums, interpret
 from jaxquant.transform.tracing import array_paths, is_quantized, split_arrays, trace
-from jaxquant.transform.weight import LOOKUP, MARK, REWRITE, WRITE
+from jaxquant.transform.weight import LOOKUP, MARK, REWRITE, ROUNDED, WRITE
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _OUR_OWN = ("_quantize", "_dequantize")  # The products in these are rotations, and not the model's.
@@ -40,6 +43,8 @@ def explain(
     use of each weight, with its path, its shape, and its kernel or the operation that forces it to
     be dequantized. Layers that differ only in their number share a line. The last line gives the
     share of all multiply-adds that run on kernels, counting a `while` loop's body once.
+
+    If `fn` is from `low_precision`, its own options count, and the last line gives its precisions.
 
     `explain(x, q)` does the same for `matmul(x, q)` alone, or for `dense` if `q` is a float array.
 
@@ -79,26 +84,56 @@ def _explain_function(
     options: Options,
     state_argnums: Sequence[int],
 ) -> str:
-    traced, paths = trace(fn, (params, *args), {}), _paths((params, *args))
+    rounding = fn if isinstance(fn, LowPrecision) else None
+    traced = trace(rounding.fn if rounding else fn, (params, *args), {})
+    paths = _paths((params, *args))
 
     def run(arrays: list[Any]) -> list[Any]:
+        if rounding:
+            return rounding.interpret(traced, arrays, labelled=True)
         return interpret(traced, arrays, options, state_argnums, 1 + len(args), is_labelled=True)
 
     jaxpr = jax.make_jaxpr(run)(traced.arrays)
     uses = collections.defaultdict(list)
-    for eqn in _equations(jaxpr):
+    for eqn in equations(jaxpr):
         if found := _use_in(eqn, traced.arrays):
             uses[found[0]].append(found[1])
+
+    if rounding:
+        uses = collections.defaultdict(list, {i: _in_8_bits(u, rounding) for i, u in uses.items()})
 
     lines = []
     for i, (path, array) in enumerate(zip(paths, traced.arrays, strict=True)):
         shape = "x".join(map(str, array.shape))
-        if is_quantized(array):
+        if is_quantized(array) or (rounding and uses[i]):
             lines += [_Line(path, shape, use) for use in dict.fromkeys(uses[i] or ["not used"])]
         elif i < len(split_arrays(params)[0]) and len(array.shape) >= 2:
             lines.append(_Line(path, shape, "not quantized"))
-    on_kernels, total = _multiply_adds(jaxpr)
-    return "\n".join([*_table(_folded(lines)), _summary(on_kernels, total)])
+    summary = _precisions(rounding) if rounding else _summary(*_multiply_adds(jaxpr))
+    return "\n".join([*_table(_folded(lines)), summary])
+
+
+def _in_8_bits(uses: Sequence[str], rounding: LowPrecision) -> list[str]:
+    """A float weight is never dequantized, and a kernel's description says more than `ROUNDED`."""
+    uses = [
+        use.replace("dequantized for", "in floats for").replace(LOOKUP, "lookup") for use in uses
+    ]
+    has_kernel = any(", because " in use for use in uses)
+    on_xla = f"XLA's dot, in {rounding.forward or 'floats'}"
+    return [on_xla if use == ROUNDED else use for use in uses if use != ROUNDED or not has_kernel]
+
+
+def _precisions(rounding: LowPrecision) -> str:
+    request = checked_options(None, rounding.backend).request
+
+    def describe(precision: str | None) -> str:
+        if precision == "fp8" and request.device.platform == "cpu":
+            return "FP8, which a CPU only simulates"
+        if precision == "int8":
+            return f"int8, on {'kernels' if eight_bit.uses_kernels(request) else 'XLA'}"
+        return "FP8" if precision else "floats"
+
+    return f"Forward: {describe(rounding.forward)}. Backward: {describe(rounding.backward)}."
 
 
 def _paths(arguments: tuple[Any, ...]) -> list[str]:
@@ -107,17 +142,6 @@ def _paths(arguments: tuple[Any, ...]) -> list[str]:
         return "/".join(filter(None, (prefix, path_name(path)))) or "params"
 
     return [name(*path) for path in array_paths(arguments)]
-
-
-def _inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
-    return [] if eqn.primitive is product_p else list(jaxprs_in_params(eqn.params))
-
-
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in _inner_jaxprs(eqn):
-            yield from _equations(inner)
 
 
 def _use_in(eqn: JaxprEqn, arrays: Sequence[Any]) -> tuple[int, str] | None:
@@ -131,7 +155,7 @@ def _use_in(eqn: JaxprEqn, arrays: Sequence[Any]) -> tuple[int, str] | None:
     if eqn.primitive.name != "name" or not eqn.params["name"].startswith(MARK):
         return None
     label, use = json.loads(eqn.params["name"].removeprefix(MARK))
-    if use in (LOOKUP, WRITE, REWRITE):
+    if use in (LOOKUP, WRITE, REWRITE, ROUNDED):
         return int(label), use
     if use in _PRODUCTS:
         use += ", which no kernel can compute from groups along these axes"
@@ -144,7 +168,7 @@ def _multiply_adds(jaxpr: Any) -> tuple[int, int]:
     for eqn in open_jaxpr(jaxpr)[0].eqns:
         if eqn.primitive.name == "jit" and eqn.params["name"] in _OUR_OWN:
             continue
-        counts = list(map(_multiply_adds, _inner_jaxprs(eqn))) or [_own_multiply_adds(eqn)]
+        counts = list(map(_multiply_adds, inner_jaxprs(eqn))) or [_own_multiply_adds(eqn)]
         if eqn.primitive.name == "cond":
             counts = [max(counts, key=lambda count: count[1])]
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1

@@ -6,17 +6,18 @@ It takes the interpreter, the equation and the operands, and may return None as 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import NamedSharding
 
-from jaxquant.compat import scan_counts
+from jaxquant.compat import open_jaxpr, scan_counts
+from jaxquant.formats.fake_quantize import marked_format
 from jaxquant.formats.rows import why_rows_share
 from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform.axes import AxisMap, Factor
@@ -37,6 +38,18 @@ def last_uses(jaxpr: Any) -> dict[Any, int]:
     """The last equation that reads each variable, after which its value can be freed."""
     users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
     return {v: i for i, used in enumerate(users) for v in used if not isinstance(v, Literal)}
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
+    return [] if eqn.primitive is product_p else list(jaxprs_in_params(eqn.params))
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Those of a jaxpr, and of all that it holds."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from equations(inner)
 
 
 def _floats(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
@@ -263,6 +276,9 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
 
     The rule is traced on floats and then interpreted, so its products run on the kernels too.
     """
+    if fmt := marked_format(open_jaxpr(eqn.params["call_jaxpr"])[0]):
+        (values,) = bind(eqn, _floats(eqn, args))
+        return [args[-1].fake_quantized(values, fmt)]
     avals = [var.aval for var in eqn.invars]
 
     def differentiate(args: list[Any], inputs: Sequence[int], cotangents: dict[int, Any]) -> Any:

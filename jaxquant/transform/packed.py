@@ -8,14 +8,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.dequantize import decode_rows, dequantize
 from jaxquant.formats.qarray import QArray, stack_ndim
-from jaxquant.formats.rearrange import Selector, is_stack_of, select, with_plain_scales
+from jaxquant.formats.rearrange import Selector, as_matrices, is_stack_of, select, with_plain_scales
 from jaxquant.formats.rows import can_split_rows, split_rows
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
 from jaxquant.kernels.interface import Epilogue, Operands
 from jaxquant.kernels.window import Window
+from jaxquant.ops import eight_bit
 from jaxquant.ops.product import product
 from jaxquant.ops.spec import Contraction, Options, plan
 from jaxquant.transform.axes import in_source_order
@@ -84,6 +86,28 @@ class PackedWeight(Weight):
         dtype: np.dtype,
     ) -> jax.Array:
         """From `x[*batch, *rows, inner]` to `[*batch, *rows, outer]`."""
+        run = functools.partial(self._product, window, dot, contraction, dtype)
+        backward = self.options.backward
+        if backward is None or window or dot.bounds is not None or not x.size:
+            return run(x)
+        recipe = eight_bit.Recipe(None, backward, self.options.request)
+
+        def matrices(q: QArray) -> jax.Array:
+            rows = decode_rows(as_matrices(q, contraction.batch))
+            return rows.mT if contraction.transposed else rows
+
+        rows = lax.collapse(x, len(contraction.batch), -1)
+        y = eight_bit.with_frozen_weight(run, rows, self.source, matrices, recipe)
+        return y.reshape(*x.shape[:-1], -1)
+
+    def _product(
+        self,
+        window: Window | None,
+        dot: Dot,
+        contraction: Contraction,
+        dtype: np.dtype,
+        x: jax.Array,
+    ) -> jax.Array:
         q, batch, index = self._in_place(contraction.batch)
         bounds = None
         if dot.bounds is not None:

@@ -63,12 +63,7 @@ def quantized(
     def run(*args: Any, **kwargs: Any) -> Any:
         options = checked_options(compute, backend)
         traced = trace(fn, args, kwargs)
-        if lost := traced.lost_updates():
-            raise ValueError(
-                f"The function changed its argument at {lost[0]!r}, and `quantized` "
-                "would lose that change. Return the new value instead; for Flax NNX, pass the "
-                "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
-            )
+        check_no_lost_updates(traced, "quantized")
         if compute and not any(map(is_quantized, traced.arrays)):
             warnings.warn(
                 "compute='int8' does nothing here, since no argument holds a QArray. Pass what "
@@ -78,6 +73,15 @@ def quantized(
         return traced.rebuild_result(interpret(traced, traced.arrays, options, argnums, len(args)))
 
     return run
+
+
+def check_no_lost_updates(traced: Traced, caller: str) -> None:
+    if lost := traced.lost_updates():
+        raise ValueError(
+            f"The function changed its argument at {lost[0]!r}, and `{caller}` "
+            "would lose that change. Return the new value instead; for Flax NNX, pass the "
+            "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
+        )
 
 
 def checked_argnums(value: Any) -> tuple[int, ...]:
@@ -108,7 +112,7 @@ def interpret(
     operands = []
     for i, (path, array) in enumerate(zip(traced.paths, arrays, strict=True)):
         is_state = path[:2] in states and is_qarray(array)
-        operands.append(_as_operand(array, options, is_state, str(i) if is_labelled else None))
+        operands.append(as_operand(array, options, is_state, str(i) if is_labelled else None))
         if is_state:
             states[path[:2]][path[2:]] = operands[-1]
     if states and not any(states.values()):
@@ -121,7 +125,7 @@ def interpret(
     return as_arrays(results, traced.result_paths, list(filter(None, states.values())))
 
 
-def _as_operand(array: Any, options: Options, is_state: bool, label: str | None) -> Any:
+def as_operand(array: Any, options: Options, is_state: bool, label: str | None) -> Any:
     """What the interpreter follows in place of one of the function's arrays."""
     is_adapted = isinstance(array, Adapted)
     base = array.base if is_adapted else array

@@ -16,6 +16,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from jaxquant.formats.format import Format
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.sharding import shard_count
 from jaxquant.formats.trees import PyTree, Shape
@@ -32,6 +33,7 @@ MARK = "jaxquant.use"
 # Any use but these dequantizes the weight.
 LOOKUP = "lookup, which decodes only the rows that it takes"
 WRITE = "write, which quantizes only the new rows"
+ROUNDED = "rounded to 8 bits"
 REWRITE = "quantized again as a whole, since it comes back as floats"
 
 
@@ -124,6 +126,10 @@ class Weight(abc.ABC):
     def marked(self, a: jax.Array, use: str) -> jax.Array:
         """Tells `explain`, if it is looking, that `a` comes from this use of the weight."""
         return a if self.label is None else checkpoint_name(a, MARK + json.dumps([self.label, use]))
+
+    def fake_quantized(self, values: jax.Array, fmt: Format) -> Weight | jax.Array:
+        """What to follow after `fake_quantize` has made `values` of it, which `fmt` holds."""
+        return values
 
     def with_source(self, source: Any) -> Self:
         return dataclasses.replace(self, source=source, origin=None)

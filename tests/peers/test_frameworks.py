@@ -19,7 +19,7 @@ TORCHAX, KERAS = PAGES[NEEDS_PEERS]
 
 
 def run(recipe):
-    assert len(recipe.splitlines()) < 10
+    assert len(list(filter(None, recipe.splitlines()))) < 10
     exec(recipe, names := {})
     return names
 
@@ -31,9 +31,7 @@ def test_transformers_through_torchax():
     assert programs.count_calls(jq.quantized(apply), qparams, ids)["quantized_product"] == 211
     values = {name: torch.tensor(np.float32(decode(q))) for name, q in quantized.items()}
     with torch.no_grad():
-        want = torch.func.functional_call(
-            model, values, torch.tensor(ids), tie_weights=False
-        ).logits
+        want = torch.func.functional_call(model, values, torch.tensor(ids)).logits
     assert_close(jax.jit(jq.quantized(apply))(qparams, ids), want.numpy(), 1e-4)
     assert found["logits"][0, -1].argmax() == want[0, -1].argmax()
 

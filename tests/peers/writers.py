@@ -216,7 +216,7 @@ WRITERS = {
     "gptq_v2_3_bit": functools.partial(gptq, bits=3, group_size=32, sym=False, format="gptq_v2"),
     "gptq_3_bit": functools.partial(gptq, bits=3, group_size=32, sym=False),
     "gptq_2_bit": functools.partial(gptq, bits=2, group_size=16, sym=False),
-    "gptq_8_bit": functools.partial(gptq, bits=8, group_size=-1),
+    "gptq_8_bit": functools.partial(gptq, bits=8, group_size=-1, act_group_aware=False),
     "gptq_dynamic": functools.partial(
         gptq, bits=4, group_size=32, dynamic={r".*\.mlp\.": {"bits": 8, "group_size": 16}}
     ),

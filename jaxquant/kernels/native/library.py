@@ -8,6 +8,13 @@ from typing import NamedTuple
 import jax
 
 TARGET = "jaxquant_matmul"
+ADAM_TARGET, ROUND_TARGET, SQUARES_TARGET = "jaxquant_adam", "jaxquant_round", "jaxquant_squares"
+_SYMBOLS = {
+    TARGET: "JaxquantMatmul",
+    ADAM_TARGET: "JaxquantAdam",
+    ROUND_TARGET: "JaxquantRound",
+    SQUARES_TARGET: "JaxquantSquares",
+}
 INSTRUCTIONS = (None, "AVX2", "AVX-512", "AVX-512 VNNI", "NEON")  # As in instructions.h.
 
 
@@ -48,7 +55,8 @@ def _load() -> tuple[str | None, str | None]:
         library = ctypes.CDLL(spec.origin)
         if not (best := INSTRUCTIONS[library.JaxquantInstructions()]):
             return None, "this CPU lacks AVX2, FMA or F16C, or on Arm the dot-product instructions"
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.JaxquantMatmul), "cpu")
+        for target, symbol in _SYMBOLS.items():
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, symbol)), "cpu")
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         return None, f"it could not be loaded, so jaxquant needs reinstalling ({error})"
     return best, None

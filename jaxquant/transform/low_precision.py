@@ -1,0 +1,122 @@
+"""`low_precision`: runs the weight products of an unchanged function in 8 bits."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import DictKey, SequenceKey
+
+from jaxquant.formats.format import FLOAT_DTYPES
+from jaxquant.formats.trees import path_name
+from jaxquant.ops import eight_bit
+from jaxquant.ops.eight_bit import Recipe
+from jaxquant.ops.spec import Precision, check_options, checked_options
+from jaxquant.transform.axes import AxisMap
+from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.nested import equations
+from jaxquant.transform.quantized import as_operand, check_no_lost_updates
+from jaxquant.transform.tracing import Traced, stands_for_array, trace
+from jaxquant.transform.trained import TrainedWeight
+from jaxquant.transform.weight import values_of
+
+_PARAMS = (DictKey("args"), SequenceKey(0))
+
+
+def low_precision(
+    fn: Callable[..., Any],
+    *,
+    forward: Precision = "int8",
+    backward: Precision = "int8",
+    where: Callable[[str, Any], bool] | None = None,
+    backend: str = "auto",
+) -> Callable[..., Any]:
+    """Returns a function like `fn(params, *args)` whose products with weights run in 8 bits.
+
+    The weights stay in floats, and are rounded anew on each call. Differentiate the result in
+    reverse mode, and train as usual. Products of two activations, as in attention, stay in floats.
+
+    Args:
+      fn: any JAX function. Its weights are the float leaves of `params` that have two or more axes
+        and reach a matrix product or a convolution. `params` may also hold frozen `QArray`s, with
+        or without adapters.
+      forward: `"int8"`, `"fp8"` for E4M3, or None for floats.
+      backward: the same, for the gradients of both the input and the weight. Under `"fp8"` the
+        incoming gradient is rounded to E5M2. With None, this is quantization-aware training.
+      where: a function `(path, leaf)` that says whether a weight's products are to be rounded.
+      backend: as in `matmul`. `"jnp"` uses XLA's own 8-bit dot.
+
+    Example:
+      >>> loss = lambda params, x: jnp.square(x @ params["w"]).mean()
+      >>> params, x = {"w": jnp.ones((64, 2))}, jnp.ones((8, 64))
+      >>> value, grads = jax.value_and_grad(jq.low_precision(loss))(params, x)
+      >>> round(float(value)), round(float(grads["w"][0, 0]))
+      (4096, 64)
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
+    for name, value in {"forward": forward, "backward": backward}.items():
+        if not (value is None or (isinstance(value, str) and value in ("int8", "fp8"))):
+            raise ValueError(f"{name}={value!r} is not allowed; use 'int8', 'fp8' or None.")
+    if forward is None and backward is None:
+        raise ValueError("forward and backward are both None, so nothing would be rounded.")
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function of (path, leaf), not {type(where).__name__}.")
+    check_options(None, backend)
+    wrapped = LowPrecision(fn, forward, backward, where, backend)
+    # Copying `__dict__` would expose a jitted function's `lower`, which rounds nothing.
+    return functools.update_wrapper(wrapped, fn, updated=())
+
+
+@dataclasses.dataclass(eq=False)
+class LowPrecision:
+    """A class, so that `explain` can tell it from other functions."""
+
+    fn: Callable[..., Any]
+    forward: Precision
+    backward: Precision
+    where: Callable[[str, Any], bool] | None
+    backend: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            raise TypeError("The weights must be the first positional argument.")
+        traced = trace(self.fn, args, kwargs)
+        check_no_lost_updates(traced, "low_precision")
+        # The program is traced before it runs, to see whether any product is rounded.
+        program = jax.make_jaxpr(functools.partial(self.interpret, traced))(traced.arrays)
+        if not any(map(eight_bit.is_rounded_product, equations(program))):
+            raise ValueError(
+                "low_precision found no product with a weight. The weights must be float leaves of "
+                "the first argument, with two or more axes, that reach a matrix product or a "
+                "convolution with no arithmetic on the way."
+                + (" `where` may have left them all out." if self.where else "")
+            )
+        return traced.rebuild_result(evaluate(program, jax.tree.leaves(traced.arrays)))
+
+    def interpret(self, traced: Traced, arrays: Sequence[Any], labelled: bool = False) -> list[Any]:
+        plain = checked_options(None, self.backend)
+        recipe = Recipe(self.forward, self.backward, plain.request)
+        # A frozen weight's forward product is its own kernel's, which has no FP8 compute.
+        compute: Any = "int8" if self.forward == "int8" else None
+        rounding = dataclasses.replace(plain, compute=compute, backward=self.backward)
+
+        def operand(i: int, path: Any, array: Any) -> Any:
+            label = str(i) if labelled else None
+            is_chosen = path[:2] == _PARAMS and _may_be_a_weight(array)
+            is_chosen = is_chosen and (not self.where or self.where(path_name(path[2:]), array))
+            if stands_for_array(array) or not is_chosen:
+                return as_operand(array, rounding if is_chosen else plain, False, label)
+            return TrainedWeight(array, AxisMap.identity(array.shape), recipe, label=label)
+
+        operands = [
+            operand(i, *pair) for i, pair in enumerate(zip(traced.paths, arrays, strict=True))
+        ]
+        return [values_of(result, "a result") for result in evaluate(traced.jaxpr, operands)]
+
+
+def _may_be_a_weight(array: Any) -> bool:
+    if stands_for_array(array):
+        return True
+    return array.ndim >= 2 and array.dtype in FLOAT_DTYPES and array.size > 0
