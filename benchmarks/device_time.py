@@ -1,4 +1,4 @@
-"""Times products on a GPU by its own clock, since dispatch outlasts these kernels."""
+"""Times products on a GPU by the clock, many in one program, so that launches count too."""
 
 import contextlib
 import fcntl
@@ -13,11 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic.gpu import profiler
 
 _ROTATED_BYTES = 200e6  # Of distinct operands: several times an H100's L2 cache.
-_MOST_COPIES = 8
-_ROUNDS = 5
+_MOST_COPIES = 64
+_ROUNDS, _CALLS = 5, 20
 _LOCKED_SECONDS = 90
 
 
@@ -32,8 +31,7 @@ class Rotated:
         self.count = min(math.ceil(_ROTATED_BYTES / weight_bytes), _MOST_COPIES) if on_gpu else 1
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
         lowered = jax.jit(lambda copies: [product(*c) for c in copies]).lower([types] * self.count)
-        # The profiler is surest of kernels that are launched one by one.
-        self.program = lowered.compile({"xla_gpu_enable_command_buffer": ""} if on_gpu else None)
+        self.program, self.calls = lowered.compile(), _CALLS if on_gpu else 1
 
     def place(self) -> jax.Array:
         """Puts the copies on the device, and returns the product of one."""
@@ -41,28 +39,19 @@ class Rotated:
         self.copies = [jax.tree.map(jnp.copy, operands) for _ in range(self.count)]
         return jax.block_until_ready(self.program(self.copies))[0]
 
-    def by_device_clock(self) -> float:
-        _, milliseconds = profiler.measure(self.program, iterations=3)(self.copies)
-        return statistics.median(milliseconds) / 1e3 / self.count
-
-    def by_host_clock(self) -> float:
+    def seconds(self) -> float:
+        """Of one product. The calls are queued together, so the GPU does not wait for Python."""
         start = time.perf_counter()
-        jax.block_until_ready(self.program(self.copies))
-        return (time.perf_counter() - start) / self.count
+        for _ in range(self.calls):
+            results = self.program(self.copies)
+        jax.block_until_ready(results)
+        return (time.perf_counter() - start) / self.calls / self.count
 
 
-def interleaved(contenders: Mapping[str, Rotated]) -> tuple[dict[str, float], str]:
-    """The median seconds of one product for each, and a remark if they are not device time."""
-
-    def rounds(clock: Callable[[Rotated], float]) -> dict[str, float]:
-        times = [[clock(c) for c in contenders.values()] for _ in range(_ROUNDS)]
-        return dict(zip(contenders, map(statistics.median, zip(*times, strict=True)), strict=True))
-
-    try:
-        return rounds(Rotated.by_device_clock), ""
-    except Exception as error:  # The card is too rarely at hand to leave with nothing.
-        why = str(error).partition("\n")[0]
-        return rounds(Rotated.by_host_clock), f"; BY THE HOST'S CLOCK, as CUPTI failed: {why}"
+def interleaved(contenders: Mapping[str, Rotated]) -> dict[str, float]:
+    """The median seconds of one product for each."""
+    times = [[contender.seconds() for contender in contenders.values()] for _ in range(_ROUNDS)]
+    return dict(zip(contenders, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
 @contextlib.contextmanager

@@ -15,10 +15,13 @@ from harness.reference import relative_error
 from harness.variants import INT4, INT8, NF4, Variant
 from jaxquant.examples.measure import median_seconds
 
-SHAPES = {"8192x8192": (8192, 8192), "4096x14336": (4096, 14336)}
+LARGE_SHAPES = ("8192x8192", "4096x14336")
+# int4's targets for each of `ROWS`, at ordinary shapes.
+ORDINARY_SHAPES = {"4096x4096": (2, 2, 1.3, 0.85), "2048x2048": (1.3, 1.3, 1, 0.85)}
+SHAPES = {name: tuple(map(int, name.split("x"))) for name in (*LARGE_SHAPES, *ORDINARY_SHAPES)}
 ROWS = (1, 16, 64, 2048)
 
-# Each layer, and the speed-up that it should reach on an H100 for each of `ROWS`.
+# Each layer, and the speed-up that it should reach on an H100 for each of `ROWS`, if it is large.
 LAYERS = {
     "int4": (Variant("int4", INT4, 0), (3, 3, 2, 0.85)),
     "nf4": (Variant("nf4", NF4, 0), (2.3, 2.3, 1.5, 0.8)),
@@ -58,12 +61,12 @@ def on_gpu(variant: Variant, target: float) -> str:
                 lambda x, q: x @ jq.dequantize(q).astype(x.dtype), *operands
             )
         check_agreement(contenders, tolerance=0.15 if variant.format else 0.01)
-        seconds, remark = interleaved(contenders)
+        seconds = interleaved(contenders)
     base = seconds.pop("XLA")
     figures = [f"{name} {base / s:.2f}x, {s * 1e6:.1f} us" for name, s in seconds.items()]
     kernel = jq.explain(*variant.types()[:2], compute=variant.compute, backend="pallas_gpu")
     figures += [f"XLA {base * 1e6:.1f} us", kernel.partition(", because")[0]]
-    return f"target {target}x; {'; '.join(figures)}{remark}"
+    return f"target {target}x; {'; '.join(figures)}"
 
 
 def on_cpu(variant: Variant) -> str:
@@ -87,7 +90,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="shrink it, for the interpreter")
     options = parser.parse_args()
     variant = sized(options.layer, options.shape, options.rows, options.small)
-    target = LAYERS[options.layer][1][ROWS.index(options.rows)]
+    target = ORDINARY_SHAPES.get(options.shape, LAYERS[options.layer][1])[ROWS.index(options.rows)]
     print(on_cpu(variant) if options.on_cpu else on_gpu(variant, target))
 
 

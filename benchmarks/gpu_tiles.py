@@ -68,9 +68,9 @@ def main() -> None:
     }
     with sole_use_of_gpu():
         gpu.check_agreement(contenders, tolerance=0.01)
-        seconds, remark = interleaved(contenders)
+        seconds = interleaved(contenders)
     ratio = seconds["table"] / seconds["trial"]
-    print(f"{ratio:.2f}x the table's speed, {seconds['trial'] * 1e6:.1f} us{remark}")
+    print(f"{ratio:.2f}x the table's speed, {seconds['trial'] * 1e6:.1f} us")
 
 
 if __name__ == "__main__":

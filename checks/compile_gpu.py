@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import re
@@ -40,13 +41,15 @@ def faults(compiled: Compiled, variant: Variant) -> Iterator[str]:
         yield "wgmma is serialized"
     if made := codes_made(compiled):
         yield f"the codes pass through {made}"
+    if variant.launches and compiled.launches > variant.launches:
+        yield f"over its {variant.launches} launches"
     if variant.budget and instructions_per_weight(compiled, variant.rows) > variant.budget:
         yield f"over its budget of {variant.budget}"
 
 
 def report(architecture: str, name: str, compiled: Compiled, variant: Variant) -> bool:
     found = list(faults(compiled, variant))
-    figures = [f"{compiled.registers} registers"]
+    figures = [f"{compiled.registers} registers", f"{compiled.launches} launches"]
     if variant.budget:
         figures += [f"{instructions_per_weight(compiled, variant.rows):.2f} instructions a weight"]
     print(
@@ -95,8 +98,13 @@ def check(architecture: str, names: list[str]) -> bool:
         if architecture == "sm_80":
             results.append(check_in_model(devices[0], variant.shrunk()))
 
+    if architecture != "sm_90":
+        return all(results)
     # Under `auto`, a sharded weight must reach the kernel too, and stay where it is.
-    mesh, variant = jax.sharding.Mesh(devices, ("model",)), VARIANTS["nf4-1"]
+    mesh, variant = (
+        jax.sharding.Mesh(devices, ("model",)),
+        dataclasses.replace(VARIANTS["nf4-1"], launches=None),
+    )
     for name, spec in {"N": jax.P(None, "model"), "K": jax.P("model")}.items():
         x, q = variant.types()
         wanted = [jax.NamedSharding(mesh, spec) for spec in (jax.P(), spec)]
@@ -110,16 +118,20 @@ def check(architecture: str, names: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m checks.compile_gpu", description=__doc__)
-    parser.add_argument("--architecture", choices=ARCHITECTURES, help="by default, each in turn")
-    parser.add_argument("--variant", choices=VARIANTS, action="append", metavar="NAME")
-    parser.add_argument(
-        "--spread", action="store_true", help="compile each variant for just one architecture"
+    add = parser.add_argument
+    add("--architecture", choices=ARCHITECTURES, help="by default, each in turn")
+    add("--variant", choices=VARIANTS, action="append", metavar="NAME")
+    add(
+        "--every",
+        type=int,
+        default=1,
+        metavar="N",
+        help="compile every Nth variant only, and other ones for each architecture",
     )
     options = parser.parse_args()
     if options.architecture:
-        names = options.variant or list(VARIANTS)
-        if options.spread:
-            names = names[list(ARCHITECTURES).index(options.architecture) :: len(ARCHITECTURES)]
+        first = ARCHITECTURES.index(options.architecture) % options.every
+        names = options.variant or list(VARIANTS)[first :: options.every]
         sys.exit(not check(options.architecture, names))
     command = [sys.executable, "-m", "checks.compile_gpu", *sys.argv[1:], "--architecture"]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:

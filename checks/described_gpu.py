@@ -61,6 +61,12 @@ class Compiled:
         return [int(indices.get(loaded_from[name], 0)) for name in names]
 
     @property
+    def launches(self) -> int:
+        """The kernels that one call starts, XLA's own included."""
+        entry = self.hlo[self.hlo.index("ENTRY") :]
+        return len(re.findall(r" (?:fusion|custom-call|copy)\(", entry))
+
+    @property
     def registers(self) -> int:
         return int(re.findall(r"Used (\d+) registers", self.log)[0])
 

@@ -9,12 +9,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 
 from benchmarks import gpu, gpu_tiles
 from checks.jobs import Job, Outcome, run, run_all
 from harness.variants import VARIANTS
 
-PART_SECONDS = 450
+# The first part gives a verdict within five minutes.
+FIRST_SECONDS, PART_SECONDS = 300, 330
+MAIN_VARIANTS = (
+    "int4-1",
+    "int4-16",
+    "int4-64",
+    "int4-2048",
+    "nf4-1",
+    "int8-int8-2048",
+    "nf4-transposed-2048",
+)
 KERNEL_SUITE = [
     "tests/kernels/test_products.py",
     "tests/ops/test_dense.py",
@@ -29,8 +40,36 @@ def module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", name, *map(str, arguments)]
 
 
+def variant_job(name: str, size: list[str]) -> Job:
+    return Job(name, module("checks.one_variant", name, *size))
+
+
+def timing_jobs(layers: Iterable[str], shapes: Iterable[str], size: list[str]) -> list[Job]:
+    return [
+        Job(f"{layer}, {shape}, M = {rows}", module("benchmarks.gpu", layer, shape, rows, *size))
+        for layer, rows, shape in itertools.product(layers, gpu.ROWS, shapes)
+    ]
+
+
+def first_jobs(size: list[str]) -> list[Job]:
+    variants = [variant_job(name, size) for name in MAIN_VARIANTS]
+    return variants + timing_jobs(["int4"], gpu.LARGE_SHAPES, size)
+
+
 def variant_jobs(size: list[str]) -> list[Job]:
-    return [Job(name, module("checks.one_variant", name, *size)) for name in VARIANTS]
+    return [variant_job(name, size) for name in VARIANTS if name not in MAIN_VARIANTS]
+
+
+def model_jobs(size: list[str]) -> list[Job]:
+    """Each needs much of the GPU's memory, and all of its time."""
+    commands = {
+        "decoding": module("benchmarks.gpu_model", *size),
+        **{
+            name: module("benchmarks.gpu_training", name, *size)
+            for name in ("optimizer", "low_precision")
+        },
+    }
+    return [Job(name, command, alone=True) for name, command in commands.items()]
 
 
 def suite_jobs(size: list[str]) -> list[Job]:
@@ -49,19 +88,15 @@ def suite_jobs(size: list[str]) -> list[Job]:
 
 
 def benchmark_jobs(size: list[str]) -> list[Job]:
-    jobs = [
-        Job(f"{layer}, {shape}, M = {rows}", module("benchmarks.gpu", layer, shape, rows, *size))
-        for layer, shape, rows in itertools.product(gpu.LAYERS, gpu.SHAPES, gpu.ROWS)
-    ]
+    jobs = timing_jobs(["int4"], gpu.ORDINARY_SHAPES, size)
+    jobs += timing_jobs([name for name in gpu.LAYERS if name != "int4"], gpu.LARGE_SHAPES, size)
     if not any(pathlib.Path("jaxquant/kernels/native").glob("*.so")):
-        jobs.insert(
-            0, Job("building the CPU kernel", [sys.executable, "setup.py", "build_ext", "-i"])
-        )
+        jobs.append(Job("building the CPU kernel", [sys.executable, "setup.py", "build_ext", "-i"]))
     torch = module(
         "benchmarks.torch_int4", ",".join(gpu.SHAPES), ",".join(map(str, gpu.ROWS)), *size
     )
     cpu = module("benchmarks.gpu", "int4", next(iter(gpu.SHAPES)), 1, "--on-cpu", *size)
-    last = {"optimizer": module("benchmarks.gpu_optimizer", *size), "PyTorch": torch, "CPU": cpu}
+    last = {"PyTorch": torch, "CPU": cpu}
     return jobs + [Job(name, command, alone=True) for name, command in last.items()]
 
 
@@ -72,17 +107,20 @@ def sweep_jobs(size: list[str]) -> list[Job]:
     ]
 
 
+# In order of value, since a GPU is often at hand only for a while.
 PARTS = {
+    "first": first_jobs,
     "variants": variant_jobs,
-    "suite": suite_jobs,
     "benchmark": benchmark_jobs,
+    "models": model_jobs,
+    "suite": suite_jobs,
     "sweep": sweep_jobs,
 }
 
 
 def run_part(part: str, options: argparse.Namespace, environment: dict[str, str]) -> bool:
     """Keeps `<part>.md` and `<part>.log` up to date, in case the whole run is cut short."""
-    deadline = time.monotonic() + PART_SECONDS
+    deadline = time.monotonic() + (FIRST_SECONDS if part == "first" else PART_SECONDS)
     device = run(Job("device", module("checks.one_variant", "--device")), deadline, environment)
     if device.failure:
         sys.exit(f"{device.output}{device.errors}There is no GPU to check. Try --rehearse.")
@@ -124,6 +162,7 @@ def main() -> None:
             "JAX_COMPILATION_CACHE_DIR": scratch,
             "TMPDIR": scratch,  # Where the jobs that time something keep their lock.
             "JAXQUANT_BACKEND": "",
+            "JAXQUANT_TUNING": os.path.join(scratch, "untuned.json"),
             "JAXQUANT_INTERPRET": "sm_90" if options.rehearse else "",
             **({"JAX_PLATFORMS": "cpu"} if options.rehearse else {}),
         }

@@ -209,6 +209,10 @@ def int8_product(x, q):
 
 def tolerance(backend, dtype, compute=None):
     """For `assert_close` on a float32 result. Accelerators may round weights to `x`'s dtype."""
+    if compute and jax.default_backend() != "cpu":
+        return (
+            5e-3  # An accelerator's division is not exact, so a near tie may round the other way.
+        )
     if compute or not backend.startswith("pallas"):
         return 1e-5
     return 6e-3 if np.dtype(dtype).name == "bfloat16" else 1e-3

@@ -30,6 +30,7 @@ class Variant:
     channels: int = 8192
     activation: Callable = jax.nn.gelu  # Of `dense`.
     budget: float | None = None  # The most SASS instructions a weight in the main loop.
+    launches: int | None = None  # The most kernels that a call may start.
 
     def float_shapes(self) -> list[tuple[int, ...]]:
         """Of the operands, before the second is quantized."""
@@ -93,6 +94,7 @@ def _int4(group: Any, **options: Any) -> Format:
 
 
 _INT4_ZERO = _int4(32, offset="int")
+_INT5_OFFSET = Format("int5", group_size=32, offset="float")
 _INT8_ZERO = Format("int8", group_size=64, offset="int")
 _TABLE = Format(reference.ODD_TABLE, scale_dtype="float8_e4m3fn")
 _RAGGED: dict[str, Any] = {"depth": 1100, "channels": 331}
@@ -100,19 +102,29 @@ _RAGGED: dict[str, Any] = {"depth": 1100, "channels": 331}
 VARIANTS = {
     variant.name: variant
     for variant in [
-        Variant("int4-1", INT4, 1, budget=3.5),
-        Variant("int4-16", INT4, 16, budget=3.5),
+        Variant("int4-1", INT4, 1, budget=3.5, launches=2),
+        Variant("int4-16", INT4, 16, budget=3.5, launches=2),
         Variant("int4-64", INT4, 64),
-        Variant("int4-2048", INT4, 2048),
+        Variant("int4-2048", INT4, 2048, launches=1),
         Variant("int4-g64-f16-8", _int4(64), 8, "float16", budget=3.5),
         Variant("int4-g32-zero-32", _int4(32, offset="int", scale_dtype="bfloat16"), 32),
         Variant("int4-g32-offset-f32-300", _int4(32, offset="float"), 300, "float32"),
         Variant("int4-channel-zero-ragged", _int4("channel", offset="int"), 13, **_RAGGED),
-        Variant("nf4-1", NF4, 1, budget=5.5),
+        Variant("nf4-1", NF4, 1, budget=5.5, launches=2),
         Variant("nf4-f16-16", NF4, 16, "float16", budget=5.5),
         Variant("nf4-2048", NF4, 2048),
         Variant("mxfp4-16", Format("mxfp4"), 16),
         Variant("table-fp8-scales-f16-70", _TABLE, 70, "float16"),
+        Variant("int3-1", Format("int3", double_quant=256), 1),
+        Variant("int5-g32-offset-f16-ragged", _INT5_OFFSET, 70, "float16", **_RAGGED),
+        Variant("int6-int8-16", Format("int6"), 16, compute="int8"),
+        Variant("int6-transposed-2048", Format("int6"), 2048, op="transposed"),
+        Variant("int2-zero-channel-8", Format("int2", group_size="channel", offset="int"), 8),
+        Variant("fp8-1", Format("fp8_e4m3"), 1),
+        Variant("mxfp8-f16-2048", Format("mxfp8"), 2048, "float16"),
+        Variant("fp8-e5m2-16", Format("fp8_e5m2"), 16),
+        Variant("int4-rotated-1", _int4(128, rotate=True), 1),
+        Variant("int4-small-1", INT4, 1, depth=576, channels=1536),
         Variant("int8-1", INT8, 1),
         Variant("int8-g64-zero-f16-2048", _INT8_ZERO, 2048, "float16"),
         Variant("int8-int8-1", INT8, 1, compute="int8"),

@@ -1,4 +1,4 @@
-"""Quantizes, inspects and runs model checkpoints."""
+"""Quantizes, inspects and runs model checkpoints, and tunes the kernels for them."""
 
 import argparse
 import collections
@@ -15,7 +15,8 @@ from typing import Any
 import jaxquant as jq
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.calibration.report import briefly, table
-from jaxquant.examples import checkpoint, convert, flags, generate, measure, source
+from jaxquant.examples import checkpoint, convert, flags, generate, measure, source, tune
+from jaxquant.kernels.winners import ROWS
 
 _MODEL_HELP = "a folder, a safetensors or GGUF file, or a name on the Hugging Face hub"
 _EXTRAS = ("huggingface_hub", "tokenizers")
@@ -60,12 +61,7 @@ def _quantize(options: Any, files: contextlib.ExitStack) -> None:
         _note("Calibrating. For a model of 135 million weights, two cores take five minutes.")
         reason = convert.compress(model, options.output, options.bits, options.calibration)
     else:
-        fmt = jq.Format(
-            options.format,
-            group_size=options.group_size,
-            offset=options.offset,
-            double_quant=options.double_quant,
-        )
+        fmt = _format(options)
         method: Any = options.method or "absmax"
         reason = convert.quantize(model, options.output, fmt, method, options.embeddings)
     before = sum(getattr(w, "nbytes", 0) for w in model.weights.values())
@@ -130,6 +126,24 @@ def _run(options: Any, files: contextlib.ExitStack) -> None:
     print()
 
 
+def _tune(options: Any, files: contextlib.ExitStack) -> None:
+    fmt = _format(options)
+    layers = [(fmt, *shape) for shape in tune.USUAL_SHAPES]
+    if options.model:
+        layers = tune.layers_of(source.open_weights(source.locate(options.model), files), fmt)
+    if not tune.run(layers, options.rows, options.dtype, options.compute):
+        raise ValueError("Some kernels failed. Please report the table and the lines after it.")
+
+
+def _format(options: Any) -> jq.Format:
+    return jq.Format(
+        options.format,
+        group_size=options.group_size,
+        offset=options.offset,
+        double_quant=options.double_quant,
+    )
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
@@ -187,6 +201,18 @@ def _parser() -> argparse.ArgumentParser:
         help="for sampling (%(default)s)",
     )
     flags.add_running_options(add)
+
+    add = command("tune", _tune, "check and time the kernels on this device").add_argument
+    add("model", nargs="?", help=f"whose shapes to use (some usual ones): {_MODEL_HELP}")
+    add("--format", default="int4", help="for weights that are not quantized yet (%(default)s)")
+    flags.add_format_options(add)
+    add("--rows", type=int, nargs="+", choices=ROWS, default=ROWS, help="of the activations (all)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="theirs (float32 on a CPU, else bfloat16)",
+    )
+    add("--compute", choices=["int8", "float"], default="float", help="arithmetic (%(default)s)")
     return parser
 
 

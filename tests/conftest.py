@@ -68,7 +68,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def default_backend(monkeypatch):
+def default_backend(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("JAXQUANT_TUNING", str(tmp_path_factory.getbasetemp() / "untuned.json"))
     monkeypatch.delenv("JAXQUANT_BACKEND", raising=False)
     monkeypatch.delenv("JAXQUANT_INTERPRET", raising=False)
 

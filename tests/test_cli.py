@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -193,3 +194,34 @@ def test_quantize_and_inspect_need_no_extra(floats, output):
         1,
         "error: this needs more packages: run `pip install huggingface_hub tokenizers`.",
     )
+
+
+def peak_bytes(*arguments):
+    """Of a new process that runs the command."""
+    program = (
+        "import sys; from jaxquant.cli import main; main(); print(open('/proc/self/status').read())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True
+    )
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", done.stdout)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--format int4", "--format nf4 --double-quant --embeddings"])
+def test_ten_times_smollm2_needs_under_three_times_its_largest_tensor(flags, floats, tmp_path):
+    (large := tmp_path / "large").mkdir()
+    file = checkpoint.locate("HuggingFaceTB/SmolLM2-135M") / "model.safetensors"
+    tensors = jq.io.load_pretrained(file)
+    for i in range(10):
+        safetensors.numpy.save_file(
+            {f"{i}.{name}": np.asarray(a) for name, a in tensors.items()},
+            large / f"{i}.safetensors",
+        )
+    own, peak = (
+        peak_bytes("quantize", m, tmp_path / f"{m.name}-out", *flags.split())
+        for m in (floats, large)
+    )
+    largest = max(a.nbytes for a in tensors.values())
+    print(f"{(peak - own) / largest:.2f} times the largest tensor, above {own / 1e6:.0f} MB")
+    assert peak - own < 3 * largest

@@ -35,8 +35,8 @@ FORMATS = (
 # A weight that seemed not to matter may matter for other inputs, where three bits then cost more
 # than they bought. So this is only for a budget that cannot be met without it.
 _LAST_RESORT = Format("int3", double_quant=256, rotate=True)
-# Only the native kernel takes these.
-NATIVE_FORMATS = (
+# The native and the GPU kernels take these too.
+ODD_WIDTHS = (
     _LAST_RESORT,
     *(Format(f"int{n}", double_quant=256, rotate=r) for n in (5, 6) for r in (False, True)),
 )
@@ -52,8 +52,9 @@ class Option(NamedTuple):
 
 def formats_with_kernels() -> tuple[Format, ...]:
     """On the default device."""
-    has_native = current_device().platform == "cpu" and not library.load_failure()
-    return FORMATS + NATIVE_FORMATS if has_native else FORMATS
+    device = current_device()
+    has_native = device.platform == "cpu" and not library.load_failure()
+    return FORMATS + ODD_WIDTHS if has_native or device.platform == "cuda" else FORMATS
 
 
 def sizes_of(leaf: Leaf) -> list[Option]:

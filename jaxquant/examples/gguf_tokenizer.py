@@ -75,7 +75,7 @@ def _of_sentence_pieces(own: Json) -> Json:
         normalizers.append({"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
-        "model": {"merges": merges, "byte_fallback": True},
+        "model": {"merges": merges, "byte_fallback": "<0x00>" in score_of},
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},
     }

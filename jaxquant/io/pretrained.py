@@ -1,30 +1,27 @@
 """`load_pretrained`: opens a folder of safetensors files, whichever library wrote it."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import numpy as np
 
 from jaxquant.formats import sharding as leaf_sharding
 from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
 from jaxquant.formats.qarray import QArray, is_qarray
-from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize, zeros_like
-from jaxquant.formats.rows import why_rows_share
+from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method
 from jaxquant.formats.trees import path_name
 from jaxquant.io import bitsandbytes, checkpoint, compressed_tensors, folder, gptq_awq, structure
 from jaxquant.io.errors import naming
 from jaxquant.io.placement import concrete_sharding, place
+from jaxquant.io.streaming import Method, read_quantized
 from jaxquant.io.tensor import Tensor
-from jaxquant.io.unread import Unread, by_rows
+from jaxquant.io.unread import Unread
 
-Method = Literal["absmax", "search"]
 FormatChoice = Format | str | Callable[[str, jax.ShapeDtypeStruct], Format | str | None]
 
 _READERS = {
@@ -38,7 +35,6 @@ _SELF_DESCRIBED = ("bitsandbytes", "jaxquant")
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _OLD_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _PACKED_PARTS = (".qweight", ".qzeros", ".weight_packed", ".weight_scale_inv", ".weight_shape")
-_QUANTIZED_AT_ONCE = 1 << 21
 
 
 def load_pretrained(
@@ -187,27 +183,11 @@ def with_format(weights: dict[str, Any], choice: FormatChoice, method: Method) -
         else:
             fmt = fixed if len(w.shape) == 2 else None
         if fmt is not None:
-            load = functools.partial(_quantize, w, as_format(fmt), method)
+            load = functools.partial(read_quantized, w, as_format(fmt), method)
             marked[name] = Unread(w.shape, w.dtype, as_format(fmt), w.nbytes, load)
     if not marked:
         warnings.warn("`format` does nothing here: it applies to no float matrix.", stacklevel=3)
     return weights | marked
-
-
-def _quantize(w: Tensor | Unread, fmt: Format, method: Method) -> QArray:
-    """Reads a few rows at a time, unless rows share scales or only the whole has a checksum."""
-    options: dict[str, Any] = {"format": fmt, "axis": -1}
-    float_type = jax.ShapeDtypeStruct(w.shape, w.dtype)
-    types = jax.eval_shape(lambda: zeros_like(float_type, **options))
-    if isinstance(w, Unread) or w.checksum is not None or why_rows_share(types):
-        return jax.block_until_ready(quantize(w.load(), **options, method=method))
-    matrix = dataclasses.replace(w, shape=(int(np.prod(w.shape[:-1])), w.shape[-1]))
-
-    def convert(start: int, stop: int) -> list[Any]:
-        return jax.tree.leaves(quantize(matrix.rows(start, stop).read(), **options, method=method))
-
-    leaves = by_rows(w.shape, convert, _QUANTIZED_AT_ONCE)
-    return jax.tree.unflatten(jax.tree.structure(types), jax.device_put(leaves))
 
 
 def _shardings_by_name(weights: dict[str, Any], shardings: Any) -> dict[str, Any]:

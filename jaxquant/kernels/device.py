@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 import re
 
 import jax
@@ -17,14 +18,25 @@ class Device:
     cores: int = 1  # A GPU's multiprocessors.
     interpreted: bool = False  # Its kernels run in Pallas's interpreter, on the CPU.
     precision: str | None = None  # `jax.default_matmul_precision`.
+    kind: str = ""  # As JAX names an accelerator, such as "NVIDIA H100".
+
+    @property
+    def name(self) -> str:
+        if self.platform == "cpu":
+            return f"{os.cpu_count()} {platform.machine()} cores"
+        usual = self.kind or f"{self.platform} of generation {self.generation}"
+        return f"the interpreter of {usual}" if self.interpreted else usual
 
 
 CPU = Device("cpu")
 
 MODELS = {
     "sm_80": Device("cuda", 80, 108),
+    "sm_86": Device("cuda", 86, 82),
+    "sm_89": Device("cuda", 89, 128),
     "sm_90": Device("cuda", 90, 132),
     "sm_100": Device("cuda", 100, 148),
+    "sm_120": Device("cuda", 120, 170),
     "v5e": Device("tpu", 5),
     "v6e": Device("tpu", 6),
 }
@@ -45,6 +57,14 @@ def current_device() -> Device:
     return as_configured(from_jax(get_default_device()))
 
 
+def local_device(device: Device) -> jax.Device | None:
+    """One of this process's that runs the kernels of `device`, if there is one."""
+    if device.interpreted:
+        return jax.local_devices(backend="cpu")[0]
+    wanted = dataclasses.replace(device, precision=None)
+    return next((local for local in jax.local_devices() if from_jax(local) == wanted), None)
+
+
 def as_configured(device: Device) -> Device:
     return dataclasses.replace(device, precision=jax.config.jax_default_matmul_precision)
 
@@ -52,10 +72,12 @@ def as_configured(device: Device) -> Device:
 def from_jax(device: jax.Device) -> Device:
     if device.platform == "tpu":
         version = re.search(r"\d+", device.device_kind)
-        return Device("tpu", int(version[0]) if version else 0)
+        return Device("tpu", int(version[0]) if version else 0, kind=device.device_kind)
     if device.platform not in ("gpu", "cuda", "rocm"):
         return Device(device.platform)
     capability = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
     if not capability:  # AMD's are named like "gfx942".
         return Device("rocm")
-    return Device("cuda", int(capability[1] + capability[2]), device.core_count)
+    return Device(
+        "cuda", int(capability[1] + capability[2]), device.core_count, kind=device.device_kind
+    )

@@ -12,6 +12,7 @@ import jax
 
 from jaxquant import compat
 from jaxquant.formats.qarray import PermutedQArray, RotatedQArray, is_qarray
+from jaxquant.kernels import trial, winners
 from jaxquant.kernels.basis import run_on_stored
 from jaxquant.kernels.device import ASSUMED, Device
 from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
@@ -70,6 +71,7 @@ TABLE = (
 )
 # fmt: on
 
+_TUNED = "`jaxquant tune` found it the fastest here"
 SEVERAL_TPUS = "on several TPUs a kernel runs only inside `shard_map`"
 
 _ENVIRONMENT_VARIABLE = "JAXQUANT_BACKEND"
@@ -132,20 +134,36 @@ def choose(operands: Operands, product: Product, request: Request) -> tuple[str,
         return "jnp", request.reason
     device, (x, w) = request.device, plain_types(operands, product)
     if request.backend != "auto":
-        if refusal := _refusal(request.backend, x, w, product, device):
+        if reason := refusal(request.backend, x, w, product, device):
             is_elsewhere = _platform_of(request.backend) != device.platform
             error = _WrongPlatformError if is_elsewhere else ValueError
-            raise error(_cannot_run(request.backend, refusal))
+            raise error(_cannot_run(request.backend, reason))
         return request.backend, request.reason
+    tuned = None if operands.is_routed else winners.find(x, w, product, device)
+    name, why = (tuned.backend, _TUNED) if tuned else _by_rule(operands, product, device)
+    if reason := refusal(name, x, w, product, device):
+        return "jnp", f"{name} cannot run: {reason}"
+    if not name.startswith("pallas"):
+        return name, why
+    if product.window:
+        return "jnp", f"{name} would copy out every patch of the image"
+    if w.size > operands.w.size:
+        return "jnp", f"{name} would copy out more matrices than the stack holds"
+    if reason := trial.failure(load(name), name, x, w, product, device):
+        return "jnp", f"{name} cannot run: {reason}"
+    return name, why
+
+
+def usual_backend(operands: Operands, product: Product, device: Device) -> str:
+    """The one that `auto` tries on a device that has not been tuned."""
+    return _by_rule(operands, product, device)[0]
+
+
+def _by_rule(operands: Operands, product: Product, device: Device) -> tuple[str, str]:
+    x, w = plain_types(operands, product)
     # One call serves all the matrices of a routed product, so they count together.
     size = operands.w.size if operands.is_routed else math.prod(w.shape[-2:])
     rule = _rule_for(size, x.shape[-2], w, product, device)
-    if refusal := _refusal(rule.backend, x, w, product, device):
-        return "jnp", f"{rule.backend} cannot run: {refusal}"
-    if rule.backend.startswith("pallas") and product.window:
-        return "jnp", f"{rule.backend} would copy out every patch of the image"
-    if rule.backend.startswith("pallas") and w.size > operands.w.size:
-        return "jnp", f"{rule.backend} would copy out more matrices than the stack holds"
     return rule.backend, rule.reason
 
 
@@ -169,7 +187,8 @@ def _rule_for(size: int, rows: int, w: Matrices, product: Product, device: Devic
     )
 
 
-def _refusal(name: str, x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+def refusal(name: str, x: Any, w: Matrices, product: Product, device: Device) -> str | None:
+    """Why the back end of that name cannot take the product, or None if it can."""
     if BACKENDS[name][1] not in (None, device.platform):
         return f"it runs on {BACKENDS[name][1]} and has no kernel for {device.platform}"
     if name.startswith("pallas"):

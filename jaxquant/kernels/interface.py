@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, groups_fill_chunks
 from jaxquant.formats.trees import Shape
@@ -136,10 +135,8 @@ def sum_dtype(operand: np.dtype) -> np.dtype:
     return np.dtype(np.int32 if jnp.issubdtype(operand, jnp.integer) else np.float32)
 
 
-def format_refusal(q: QArray) -> str | None:
-    """The Pallas kernels take nibbles or int8 codes, with one scale for each chunk."""
-    if element_of(q.format).bits != 4 and q.format.element != "int8":
-        return f"it takes int8 and the 4-bit elements, not {q.format.element}"
+def group_refusal(q: QArray) -> str | None:
+    """The Pallas kernels take one scale for each chunk."""
     if groups_fill_chunks(q):
         return None
     return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"
@@ -148,7 +145,8 @@ def format_refusal(q: QArray) -> str | None:
 class Backend(Protocol):
     """A module with these functions. No operand is empty.
 
-    `refusal` and `describe` get the types that `routing.plain_types` gives.
+    `refusal` and `describe` get the types that `routing.plain_types` gives. One with tiles to
+    tune also has `usual_tile` and `other_tiles`, and its `run` takes a tile.
     """
 
     def refusal(self, x: Any, w: Matrices, product: Product, device: Device) -> str | None:

@@ -77,10 +77,10 @@ def byte_tokenizer(writer):
 
 def piece_tokenizer(writer):
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([*LETTERS, "▁", "ab", "▁a", "<0xC3>", "<0xA9>", "<s>"])
-    writer.add_token_scores([-9.0] * 27 + [-2.0, -1.0, 0.0, 0.0, 0.0])
-    writer.add_token_types([1] * 29 + [6, 6, 3])
-    writer.add_bos_token_id(31)
+    writer.add_token_list([*LETTERS, "▁", "ab", "▁a", "<s>", *(f"<0x{i:02X}>" for i in range(256))])
+    writer.add_token_scores([-9.0] * 27 + [-2.0, -1.0] + [0.0] * 257)
+    writer.add_token_types([1] * 29 + [3] + [6] * 256)
+    writer.add_bos_token_id(29)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
@@ -101,7 +101,10 @@ def test_llama_3_with_its_rows_reordered(kind, tolerance, tmp_path):
 
 @pytest.mark.parametrize(
     ("tokenizer", "want"),
-    [(byte_tokenizer, [0, 1, 28, 29, 30]), (piece_tokenizer, [31, 28, 1, 28, 1, 29, 30])],
+    [
+        (byte_tokenizer, [0, 1, 28, 29, 30]),
+        (piece_tokenizer, [29, 28, 1, 28, 1, 30 + 0xC3, 30 + 0xA9]),
+    ],
 )
 def test_the_tokenizer(tokenizer, want, tmp_path):
     path = convert(tiny_model.write(tmp_path), tmp_path / "model.gguf", tokenizer=tokenizer)

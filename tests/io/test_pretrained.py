@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxquant as jq
 from harness.reference import decode, levels_of
 from jaxquant import io
-from jaxquant.io import pretrained, pretrained_writer
+from jaxquant.io import pretrained_writer, streaming
 from tests.io.trees import DATA, assert_identical
 from tests.peers import samples
 from tests.peers.samples import SAMPLES
@@ -212,16 +212,34 @@ def test_a_scheme_with_no_tensors_and_tensors_with_no_scheme(copy, tmp_path):
 
 @pytest.mark.parametrize(
     "fmt",
-    ["int4", jq.Format("int3", offset="int", rotate=True), jq.Format("nf4", double_quant=True)],
+    [
+        "int4",
+        jq.Format("int3", offset="int", rotate=True),
+        jq.Format("nf4", double_quant=True),
+        "nvfp4",
+        jq.Format("int8", group_size="tensor", offset="int"),
+    ],
 )
 def test_quantizing_while_reading(fmt, tmp_path, normal, monkeypatch):
-    monkeypatch.setattr(pretrained, "_QUANTIZED_AT_ONCE", 300)
+    monkeypatch.setattr(streaming, "_PIECE_WEIGHTS", 300)
     tensors = {"w": normal(9, 70).astype(jnp.bfloat16), "stack": normal(2, 3, 70), "b": normal(4)}
     write(tmp_path, tensors)
     want = jax.device_put(tensors) | {"w": jq.quantize(tensors["w"], fmt, axis=1)}
-    assert_identical(io.load_pretrained(tmp_path, format=fmt), want)
+    got = io.load_pretrained(tmp_path, format=fmt)
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    assert_identical(*jq.dequantize((got, want)))  # Their padding may differ.
     want["stack"] = jq.quantize(tensors["stack"], fmt, axis=2)
-    assert_identical(io.load_pretrained(tmp_path, format=lambda name, w: fmt), want)
+    assert_identical(
+        io.load_pretrained(tmp_path, format=lambda name, w: fmt)["stack"], want["stack"]
+    )
+
+
+def test_a_nan_survives_quantizing_in_two_passes(tmp_path, normal):
+    w = normal(4, 128)
+    w[2, 70] = np.nan
+    write(tmp_path, {"w": w})
+    q = io.load_pretrained(tmp_path, format=jq.Format("int8", group_size="tensor"))["w"]
+    assert np.isnan(decode(q)[2, 70])
 
 
 def test_the_search_and_options_that_do_nothing(tmp_path, normal):

@@ -55,7 +55,9 @@ def test_native_by_name_raises_for_another_platform(operands):
 
 
 def gpu(capability):
-    return SimpleNamespace(platform="gpu", compute_capability=capability, core_count=40)
+    return SimpleNamespace(
+        platform="gpu", compute_capability=capability, core_count=40, device_kind="a GPU"
+    )
 
 
 def tpu(kind):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -26,6 +27,7 @@ from jaxquant.kernels.device import MODELS
 from jaxquant.kernels.interface import Operands, Product
 from jaxquant.kernels.pallas_gpu import stand_ins, unpack
 from jaxquant.kernels.pallas_gpu.plan import Tile, make_plan
+from tests.kernels.test_products import assert_all_products
 
 # 16 chunks in which every level takes every place, and their words, from docs/formats.md.
 LEVELS = (np.arange(16)[:, None] + np.random.default_rng(0).integers(0, 16, 32)) % 16
@@ -53,6 +55,42 @@ def test_unpacking_to_bytes_matches_the_order_of_the_activations():
     np.testing.assert_array_equal(unpack.match_levels(x) @ levels.T, x @ (16 * (LEVELS - 8)).T)
     values = unpacked(unpack.table_as_bytes, np.int8, 2, table=table.astype(np.int8))
     np.testing.assert_array_equal(unpack.match_table(x) @ values.T, x @ table[LEVELS].T)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 6, 7])
+def test_unpacking_bit_planes(bits):
+    rng = np.random.default_rng(0)
+    levels, x = rng.integers(0, 2**bits, (16, 32)), rng.integers(-127, 128, (40, 32))
+    planes = [((levels >> b & 1) << np.arange(32)[None]).sum(1, keepdims=True) for b in range(bits)]
+    quads = [jnp.asarray(np.uint32(plane >> 2 * np.arange(4)[None])) for plane in planes]
+    for dtype, base in (jnp.dtype("bfloat16"), 128), (jnp.dtype("float16"), 1024):
+        fn = functools.partial(unpack.planes_as_floats, dtype=dtype)
+        np.testing.assert_array_equal(f64(stand_ins.map_quads(fn, quads, dtype)), base + levels)
+    values = f64(stand_ins.map_quads(unpack.planes_as_bytes, quads, np.dtype(np.int8)))
+    want = x @ (levels * 2 ** (8 - bits) - 128).T
+    np.testing.assert_array_equal(unpack.match_table(x) @ values.T, want)
+
+
+@pytest.mark.parametrize("float8", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_unpacking_every_finite_8_bit_float(float8, dtype):
+    codes = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    fn = functools.partial(unpack.float8_as_floats, float8=float8, dtype=dtype)
+    values, want = unpacked(fn, dtype, 1, codes), f64(codes.view(float8))
+    is_finite = np.isfinite(want)
+    unit = unpack.float8_unit(float8, dtype)
+    np.testing.assert_array_equal(values[is_finite] * unit, want[is_finite])
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    "fmt", [f for f in reference.OTHER_FORMATS if f.group_size not in (16, 48)], ids=str
+)
+@pytest.mark.parametrize("device", ["sm_90", "sm_80"])
+@pytest.mark.sweep
+def test_odd_widths_and_8_bit_floats(fmt, device, interpret, normal):
+    q = jq.quantize(normal(300, 70), fmt)
+    assert_all_products(normal(3, 300), normal(3, 70), q, interpret(device))
 
 
 def lower(fn, *types):
@@ -142,6 +180,29 @@ def test_few_rows_split_the_depth_to_fill_the_gpu():
     few, many = plan_for(1, 8192, 8192), plan_for(2048, 8192, 8192)
     assert 2 * 132 <= few.splits * 8192 // few.outer <= 4 * 132
     assert many.splits == 1
+
+
+# The layers of SmolLM2-135M, GPT-2, Llama 3.2 1B, Qwen2.5 3B and Llama 3 8B, as depth and channels.
+LAYERS = [(576, 1536), (1536, 576), (768, 2304), (3072, 768), (2048, 512), (2048, 2048)]
+LAYERS += [(2048, 11008), (8192, 2048), (4096, 1024), (4096, 4096), (4096, 14336), (14336, 4096)]
+
+
+@pytest.mark.parametrize("device", ["sm_80", "sm_89", "sm_90"])
+def test_the_layers_of_real_models_fill_the_gpu(device):
+    for (depth, channels), rows in itertools.product(LAYERS, (1, 16, 64, 512)):
+        plan = plan_for(rows, depth, channels, device=device)
+        blocks = -(-rows // plan.rows) * -(-channels // plan.outer) * plan.splits
+        smallest_blocks = -(-channels // 64) * -(-depth // 128)
+        assert blocks >= min(0.9 * MODELS[device].cores, smallest_blocks), (depth, channels, rows)
+        assert plan.splits == 1 or blocks <= 4 * MODELS[device].cores
+
+
+@pytest.mark.parametrize("device", ["sm_80", "sm_120"])
+def test_cp_async_has_one_warpgroup_whatever_the_tile(device):
+    x = jax.ShapeDtypeStruct((64, 512), jnp.bfloat16)
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((512, 512)), "int4", axis=1))
+    plan = make_plan(x, q, Product(), MODELS[device], Tile(64, 1, 4, 128, 3))
+    assert (plan.has_tma, plan.warpgroups) == (False, 1)
 
 
 def test_no_split_sums_more_int8_products_than_int32_holds():

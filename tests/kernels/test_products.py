@@ -23,7 +23,8 @@ def assert_all_products(x, g, q, kernel):
     tolerance = reference.tolerance(kernel, x.dtype)
     assert_close(matmul(x, q), f64(x) @ w, tolerance)
     if q.format.element not in reference.FLOAT8:
-        assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q))
+        rounding = reference.tolerance(kernel, x.dtype, "int8")
+        assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q), rounding)
     assert_close(matmul(g, q.T), f64(g) @ w.T, tolerance)
 
 

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxquant import compat
 from jaxquant.formats.packing import resize
 from jaxquant.formats.qarray import QArray
+from jaxquant.kernels import winners
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product, group_refusal
 from jaxquant.kernels.pallas_gpu.launch import launch
-from jaxquant.kernels.pallas_gpu.plan import Scaling, Tile, make_plan
-from jaxquant.kernels.pallas_gpu.weights import UnalignedWeights, source_of
+from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, Tile, make_plan, usual_tile
+from jaxquant.kernels.pallas_gpu.weights import PlaneWeights, UnalignedWeights, source_of
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
 _INDEX_LIMIT = 2**31 - 2**20  # Indices are 32-bit, and a tile may pass the edge.
@@ -33,7 +34,7 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
             return (
                 f"it multiplies float32 as TF32, and the default precision is {device.precision!r}"
             )
-        indexed = w.scales.size
+        indexed = w.codes.size if source_of(w) is PlaneWeights else w.scales.size
     else:
         if x.dtype != w.dtype or x.dtype == jnp.float32:
             return f"operands must be both float16, bfloat16 or int8, not {x.dtype} and {w.dtype}"
@@ -41,15 +42,39 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
     outputs = w.size // w.shape[-2 if product.transposed else -1]
     if max(indexed, outputs, *x.shape, *w.shape) > _INDEX_LIMIT:
         return "it is too large for the kernel's 32-bit indices"
-    return format_refusal(w) if isinstance(w, QArray) else None
+    return group_refusal(w) if isinstance(w, QArray) else None
 
 
 def describe(x: Any, w: Matrices, product: Product, device: Device) -> str:
-    plan = make_plan(x, w, product, device)
+    plan = _plan(x, w, product, device)
     parts = [f"{plan.instruction} on {plan.rows} x {plan.outer} x {plan.inner} tiles"]
     parts += [f"split {plan.splits} ways"] * (plan.splits > 1)
     parts += [f"scaling the {plan.scaling.name.lower()}"] * (plan.scaling is not Scaling.NOTHING)
     return ", ".join(parts)
+
+
+def other_tiles(x: Any, w: Matrices, product: Product, device: Device) -> dict[str, Tile]:
+    """By name, those that `jaxquant tune` tries beside the usual one."""
+    usual, splits = usual_tile(x, w, product, device), make_plan(x, w, product, device).splits
+    changes = {
+        "no split": {"splits": 1},
+        "half the splits": {"splits": max(1, splits // 2)},
+        "twice the splits": {"splits": 2 * splits},
+        "one panel": {"panels": 1},
+        "two panels": {"panels": 2},
+        "one warpgroup": {"warpgroups": 1},
+    }
+    by_plan = {make_plan(x, w, product, device): ("", usual)}
+    for name, change in changes.items():
+        tile = dataclasses.replace(usual, **change)
+        by_plan.setdefault(make_plan(x, w, product, device, tile), (name, tile))
+    return {name: tile for name, tile in by_plan.values() if name}
+
+
+def _plan(x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None) -> Plan:
+    if tile is None and (tuned := winners.find(x, w, product, device)) and tuned.tile:
+        tile = other_tiles(x, w, product, device).get(tuned.tile)
+    return make_plan(x, w, product, device, tile)
 
 
 def takes_rotation(operands: Operands, product: Product) -> bool:
@@ -64,7 +89,7 @@ def run(
     def multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
         if w.dtype == jnp.int8:
             w, product = _as_int8_rows(w, product)
-        return launch(x, w, bias, make_plan(x, w, product, device, tile))
+        return launch(x, w, bias, _plan(x, w, product, device, tile))
 
     return run_as_plain(multiply, operands, product)
 

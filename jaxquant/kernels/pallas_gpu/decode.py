@@ -9,12 +9,12 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant.formats.format import element_of
-from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.packing import CHUNK, weights_per_word
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import middle_weights
 from jaxquant.kernels.pallas_gpu import unpack
-from jaxquant.kernels.pallas_gpu.layouts import along, source_layout
-from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling
+from jaxquant.kernels.pallas_gpu.layouts import QUADS, along, iota, source_layout
+from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, has_planes
 from jaxquant.kernels.pallas_gpu.scales import table_unit
 
 
@@ -39,11 +39,17 @@ class Decoder:
     def load(self, buffer: Any) -> jax.Array:
         return plgpu.load(buffer, layout=source_layout(buffer.dtype, self.plan.dtype))
 
-    def weights(self, codes: jax.Array, start: int, size: int, groups: Any) -> jax.Array:
-        """Columns `start` to `start + size`, which lie in one run. `groups` are decoded scales."""
+    def weights(self, codes: Any, start: int, size: int, groups: Any) -> jax.Array:
+        """Columns `start` to `start + size`, which lie in one run. `groups` are decoded scales.
+
+        `codes` is a panel, or a list of bit planes with a column for each chunk.
+        """
         plan, fmt = self.plan, self.q.format
-        per_word = weights_per_word(element_of(fmt).bits)
-        codes = codes[:, start // per_word : (start + size) // per_word]
+        if has_planes(self.q):
+            codes = [self._chunk(codes, i // CHUNK) for i in range(start, start + size, CHUNK)]
+        else:
+            per_word = weights_per_word(element_of(fmt).bits)
+            codes = codes[:, start // per_word : (start + size) // per_word]
         if plan.product.compute:
             return self._as_int8(codes)
         scales, offsets = groups
@@ -55,18 +61,34 @@ class Decoder:
             values += along(column(middle_weights(fmt, scales, offsets)), 0, values)
         return values
 
-    def _as_floats(self, codes: jax.Array, zero_points: jax.Array | None) -> jax.Array:
+    def _chunk(self, planes: list[jax.Array], index: int) -> list[jax.Array]:
+        """Gives each thread that chunk's words, with the bits of its own weights lowest."""
+        first = (2 * iota(planes[0].shape, 1, QUADS)).astype(jnp.uint32)
+        return [self.plan.inline.repeated_column(plane, index) >> first for plane in planes]
+
+    def _from_planes(self, fn: Any, chunks: list[Any], dtype: np.dtype) -> jax.Array:
+        parts = [self.plan.inline.map_quads(fn, planes, dtype) for planes in chunks]
+        return jnp.concatenate(parts, axis=1)
+
+    def _as_floats(self, codes: Any, zero_points: jax.Array | None) -> jax.Array:
         """The table's values, or the levels less their zero point or middle, which is exact."""
         element, dtype = element_of(self.q.format), self.plan.dtype
         if element.table:
             return self.plan.inline.map_words(unpack.table_as_floats, codes, dtype, 4, self.table)
         base = unpack.float_base(dtype)  # What `values` are for level 0.
 
-        def floats(fn: Any, words: int = 1, **options: int) -> jax.Array:
+        def floats(fn: Any, words: int = 1, **options: Any) -> jax.Array:
             fn = functools.partial(fn, dtype=dtype, **options)
             return self.plan.inline.map_words(fn, codes, dtype, words)
 
-        if element.bits == 4:
+        if element.float8 is not None:
+            unit = unpack.float8_unit(element.float8, dtype)
+            return floats(unpack.float8_as_floats, float8=element.float8) * unit
+        if has_planes(self.q):
+            values = self._from_planes(
+                functools.partial(unpack.planes_as_floats, dtype=dtype), codes, dtype
+            )
+        elif element.bits == 4:
             values = floats(unpack.levels_as_floats, words=4)
         elif dtype == jnp.float16:
             values = floats(unpack.bytes_as_floats, mask=0xFF, flip=0x80)
@@ -78,12 +100,14 @@ class Decoder:
         zero = base + element.middle
         return values - zero if zero else values
 
-    def _as_int8(self, codes: jax.Array) -> jax.Array:
+    def _as_int8(self, codes: Any) -> jax.Array:
         element, dtype = element_of(self.q.format), np.dtype(np.int8)
         if element.table:
             return self.plan.inline.map_words(unpack.table_as_bytes, codes, dtype, 2, self.table)
         if element.bits == 8:
             return codes
+        if has_planes(self.q):
+            return self._from_planes(unpack.planes_as_bytes, codes, dtype)
         return self.plan.inline.map_words(unpack.levels_as_bytes, codes, dtype, 2)
 
     def scale_sums(self, sums: jax.Array, groups: Any, run: int, x_groups: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from jaxquant import compat
+from jaxquant.formats.packing import CHUNK
 from jaxquant.kernels.pallas_gpu.layouts import (
     PANEL_ROWS,
     PANEL_SUMS,
@@ -87,20 +88,38 @@ def map_words(
     """
     columns = words * panel.shape[1] * max(1, panel.dtype.itemsize // dtype.itemsize)
     result = plgpu.ShapeDtypeStruct((len(panel), columns), dtype, layout or matrix_layout(dtype))
+    return _map_registers(fn, [panel], source_layout(panel.dtype, dtype), table, result)
 
-    arg_types = (source_layout(panel.dtype, dtype), *[SCALAR] * len(table))
+
+def map_quads(
+    fn: Callable[..., list[Word]], quads: Sequence[jax.Array], dtype: np.dtype
+) -> jax.Array:
+    """One chunk's weights, from `fn(ops, *words)` with a thread's own word of each of `quads`."""
+    result = plgpu.ShapeDtypeStruct((len(quads[0]), CHUNK), dtype, matrix_layout(dtype))
+    return _map_registers(fn, quads, QUADS, (), result)
+
+
+def _map_registers(
+    fn: Callable[..., list[Word]],
+    panels: Sequence[jax.Array],
+    layout: Any,
+    table: Sequence[jax.Array],
+    result: Any,
+) -> jax.Array:
+    arg_types = (*[layout] * len(panels), *[SCALAR] * len(table))
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
-    def inline(_: Any, panel: mgpu.FragmentedArray, *table: Any) -> mgpu.FragmentedArray:
-        entries = [word.registers.item() for word in table]
-        register_type, registers = _vector_type(dtype, 4 // dtype.itemsize), []
-        for two_rows in panel.registers.reshape(-1, 2):
-            top, bottom = (fn(_PtxOps(), _as_word(r), *entries) for r in two_rows)
+    def inline(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        entries = [word.registers.item() for word in arrays[len(panels) :]]
+        register_type, registers = _vector_type(result.dtype, 4 // result.dtype.itemsize), []
+        sources = np.stack([panel.registers for panel in arrays[: len(panels)]], axis=-1)
+        for two_rows in sources.reshape(-1, 2, len(panels)):
+            top, bottom = (fn(_PtxOps(), *map(_as_word, row), *entries) for row in two_rows)
             for pair in zip(top, bottom, strict=True):
                 registers += [mgpu.utils.bitcast(word, register_type) for word in pair]
         return _array(registers, result)
 
-    return inline(panel, *table)
+    return inline(*panels, *table)
 
 
 def gather(ref: Any, indices: jax.Array, layout: Any) -> jax.Array:
@@ -126,9 +145,16 @@ def gather(ref: Any, indices: jax.Array, layout: Any) -> jax.Array:
 
 
 def column(quads: jax.Array, index: int) -> jax.Array:
-    """`quads[:, index]` of a float32 panel, passed from the one thread of a row that holds it."""
-    result = plgpu.ShapeDtypeStruct(quads.shape[:1], quads.dtype, PANEL_ROWS)
+    """`quads[:, index]` of a 32-bit panel, passed from the one thread of a row that holds it."""
+    return _shared(quads, index, plgpu.ShapeDtypeStruct(quads.shape[:1], quads.dtype, PANEL_ROWS))
 
+
+def repeated_column(quads: jax.Array, index: int) -> jax.Array:
+    """The same, in all four columns."""
+    return _shared(quads, index, plgpu.ShapeDtypeStruct(quads.shape, quads.dtype, QUADS))
+
+
+def _shared(quads: jax.Array, index: int, result: Any) -> jax.Array:
     @plgpu.inline_mgpu(arg_types=(QUADS,), return_type=result)
     def inline(_: Any, quads: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def share(register: ir.Value) -> ir.Value:

@@ -65,6 +65,9 @@ class Block:
     def _fetch_groups(self, step: Any) -> list[Any]:
         return [self.weights.fetch_groups(self._corner(step, panel)) for panel in self.panels]
 
+    def _fetch_codes(self, step: Any) -> list[Any]:
+        return [self.weights.fetch_codes(self._corner(step, panel)) for panel in self.panels]
+
     def _decode_groups(self, fetched: list[Any]) -> list[Any]:
         return list(map(self.weights.decode_groups, fetched))
 
@@ -74,23 +77,24 @@ class Block:
         is_fixed = plan.scaling is Scaling.RESULT
 
         def body(step: Any, stage: Any, carry: Any) -> Any:
-            state, fetched = carry
+            state, fetched, codes = carry
             groups = self._decode_groups(fetched)
             # Fetching a step ahead hides the latency of global memory.
             fetched = fetched if is_fixed else self._fetch_groups(step + 1)
+            next_codes = self._fetch_codes(step + 1)
             slabs = [
-                self.weights.load(self._corner(step, panel), stage, panel, its_groups)
-                for panel, its_groups in zip(self.panels, groups, strict=True)
+                self.weights.load(self._corner(step, panel), stage, panel, *its_parts)
+                for panel, *its_parts in zip(self.panels, groups, codes, strict=True)
             ]
             for start in range(0, plan.inner, plan.slab):
                 x = self.refs["x_stages"].at[stage, :, pl.ds(start, plan.slab)]
                 x = tensor_cores.activations(plan, x)
                 state = multiply(state, slabs, groups, x, start, step)
             tensor_cores.finish_reading(plan)
-            return state, fetched
+            return state, fetched, next_codes
 
         steps = jnp.minimum(plan.steps_per_split, plan.steps - self.first_step)
-        carry = (state, fetched)
+        carry = (state, fetched, self._fetch_codes(0))
         return pipeline.run(plan, self.refs, self.warpgroup, steps, self._copies, body, carry)[0]
 
     def _accumulate(self) -> list[jax.Array]:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.format import element_of
+from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, partial_group
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Product
@@ -24,7 +25,10 @@ RUNS_PER_STEP = 4  # At most: one for each of the threads that share a row.
 WIDEST_ROW_BYTES = 128  # Of a swizzled buffer in shared memory.
 _LONGEST_SLAB = 128  # Decoded, that is 32 registers a thread.
 _LONGEST_INT32_SUM = 1 << 16  # Of int8 products, with room to spare.
-_LEAST_STEPS_TO_SPLIT = 4
+# A split of fewer steps mostly fills its pipeline, so it is only for cores that would be idle.
+_STEPS_OF_A_GOOD_SPLIT = 4
+_SHORTEST_STEP = 128
+_FULL = 0.9  # Blocks for this share of the cores count as filling the GPU.
 _FEW_ROWS = 32
 
 
@@ -83,6 +87,7 @@ class Plan:
     steps: int  # Over all terms and splits.
     steps_per_split: int
     outputs: int  # The length of the outer axis.
+    tiles: int  # Of the result. Each takes a block for every split.
 
     @property
     def outer(self) -> int:
@@ -100,7 +105,7 @@ class Plan:
     @property
     def has_tma(self) -> bool:
         # The interpreter has no cp.async, whose copies have the same effect.
-        return self.device.generation >= 90 or self.device.interpreted
+        return _has_fast_tma(self.device) or self.device.interpreted
 
     @property
     def inline(self) -> ModuleType:
@@ -111,24 +116,39 @@ class Plan:
         return (inner, outer) if self.product.transposed else (outer, inner)
 
 
+def usual_tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
+    """The table's, narrowed and then shortened until the product has a block for each core."""
+    rows, tiles = x.shape[-2], TILES[_instruction(x, w, product, device)]
+    # Grouped int8 compute keeps two accumulators, which leaves room for half the rows.
+    most = tiles[-1].rows // (2 if product.compute and _group(w) else 1)
+    tile = next(t for t in tiles if t.rows >= min(rows, most))
+    for smaller in ({"warpgroups": 1}, {"panels": 1}, {"inner": min(tile.inner, _SHORTEST_STEP)}):
+        plan = make_plan(x, w, product, device, tile)
+        # Narrow tiles come before short splits, whose sums take more memory traffic.
+        good_splits = (
+            max(1, plan.steps // _STEPS_OF_A_GOOD_SPLIT) if "inner" not in smaller else plan.steps
+        )
+        if plan.tiles * good_splits >= _FULL * device.cores:
+            break
+        tile = dataclasses.replace(tile, **smaller)
+    return tile
+
+
 def make_plan(
     x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None
 ) -> Plan:
-    """`tile` replaces the table's."""
+    """`tile` replaces the usual one."""
     *batch, rows, inner_size = x.shape
-    dtype = _operand_dtype(x.dtype, product)
-    group = partial_group(w) if isinstance(w, QArray) else 0
-    # Mosaic's `wgmma` takes no fewer than 64 int8 values at once.
-    has_wgmma = device.generation == 90 and not (dtype == jnp.int8 and group % 64)
-    instruction: Literal["wgmma", "mma"] = "wgmma" if has_wgmma else "mma"
-    if tile is None:
-        # Grouped int8 compute keeps two accumulators, which leaves room for half the rows.
-        most = TILES[instruction][-1].rows // (2 if product.compute and group else 1)
-        tiles = [t for t in TILES[instruction] if t.rows <= most]
-        tile = next((t for t in tiles if t.rows >= rows), tiles[-1])
+    dtype, group = _operand_dtype(x.dtype, product), _group(w)
+    instruction = _instruction(x, w, product, device)
+    tile = tile or usual_tile(x, w, product, device)
+    if not _has_fast_tma(device):  # Only the threads that start a `cp.async` can wait for it.
+        tile = dataclasses.replace(tile, warpgroups=1)
 
     bits = element_of(w.format).bits if isinstance(w, QArray) else 8 * w.dtype.itemsize
-    inner = PANEL if product.transposed else min(tile.inner, 8 * WIDEST_ROW_BYTES // bits)
+    # Each of the threads that share a row fetches one chunk of bit planes.
+    longest = RUNS_PER_STEP * CHUNK if has_planes(w) else 8 * WIDEST_ROW_BYTES // bits
+    inner = PANEL if product.transposed else min(tile.inner, longest)
     run = math.gcd(group, inner)
     inner = min(inner, RUNS_PER_STEP * run)
     scaling = _scaling(w, product, tile.rows)
@@ -148,18 +168,41 @@ def make_plan(
     shared_bytes = _shared_bytes(device)
     stages = min(stages, (shared_bytes - scratch_bytes) // stage_bytes)
 
-    splits = tile.splits
-    if splits is None:
-        blocks = math.prod(batch) * -(-rows // tile.rows) * -(-product.outer(w) // (panels * PANEL))
+    tiles = math.prod(batch) * -(-rows // tile.rows) * -(-product.outer(w) // (panels * PANEL))
+    if tile.splits is None:
         per_core = min(shared_bytes // (stages * stage_bytes + scratch_bytes), 4 // tile.warpgroups)
-        splits = max(1, min(per_core * device.cores // blocks, steps // _LEAST_STEPS_TO_SPLIT))
-    steps_per_split = -(-steps // splits)
+        splits = max(1, min(per_core * device.cores // tiles, steps // _STEPS_OF_A_GOOD_SPLIT))
+        steps_per_split = -(-steps // splits)
+        while steps_per_split > 1 and tiles * -(-steps // steps_per_split) < _FULL * device.cores:
+            steps_per_split -= 1
+    else:
+        steps_per_split = -(-steps // tile.splits)
     if product.compute and scaling is Scaling.RESULT:
         steps_per_split = min(steps_per_split, _LONGEST_INT32_SUM // inner)
     return Plan(
         device, product, instruction, dtype, scaling, tile.rows, tile.panels, tile.warpgroups,
-        inner, stages, run, slab, steps_per_term, steps, steps_per_split, product.outer(w),
+        inner, stages, run, slab, steps_per_term, steps, steps_per_split, product.outer(w), tiles,
     )  # fmt: skip
+
+
+def has_planes(w: Matrices) -> bool:
+    """Whether its codes have a word for each bit of a level."""
+    return isinstance(w, QArray) and element_of(w.format).bits not in (4, 8)
+
+
+def _has_fast_tma(device: Device) -> bool:
+    """sm_120 has TMA, but JAX 0.11.2 issues its copies in a form that is slow there."""
+    return 90 <= device.generation < 120
+
+
+def _group(w: Matrices) -> int:
+    return partial_group(w) if isinstance(w, QArray) else 0
+
+
+def _instruction(x: Any, w: Matrices, product: Product, device: Device) -> Literal["wgmma", "mma"]:
+    # Mosaic's `wgmma` takes no fewer than 64 int8 values at once.
+    is_too_short = _operand_dtype(x.dtype, product) == jnp.int8 and _group(w) % 64
+    return "wgmma" if device.generation == 90 and not is_too_short else "mma"
 
 
 def _operand_dtype(x_dtype: np.dtype, product: Product) -> np.dtype:

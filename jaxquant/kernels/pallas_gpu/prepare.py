@@ -12,7 +12,7 @@ from jaxquant.formats.qarray import QArray, depth_of, partial_group
 from jaxquant.formats.rearrange import with_channel_scales
 from jaxquant.kernels.activations import round_to_int8
 from jaxquant.kernels.pallas_gpu import unpack
-from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling
+from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, has_planes
 
 
 def activations(x: jax.Array, w: QArray | jax.Array, plan: Plan) -> dict[str, jax.Array]:
@@ -44,8 +44,10 @@ def _as_int8(x: jax.Array, q: QArray, plan: Plan) -> tuple[jax.Array, dict[str, 
             codes.reshape(*x.shape[:-1], parts, part).sum(-1) * per_part["x_scales"]
         )
     element, codes = element_of(q.format), codes.astype(jnp.int8)
-    if element.bits == 4:
-        codes = unpack.match_table(codes) if element.table else unpack.match_levels(codes)
+    if element.table or has_planes(q):
+        codes = unpack.match_table(codes)
+    elif element.bits == 4:
+        codes = unpack.match_levels(codes)
     return codes, per_part
 
 
@@ -53,7 +55,7 @@ def within_float16(q: QArray, transposed: bool) -> tuple[QArray, jax.Array]:
     """Divides the scales so that every weight fits float16. Also returns each output's divisor."""
     q, element = with_channel_scales(q), element_of(q.format)
     scales = q.scales.astype(jnp.float32)
-    largest = jnp.abs(scales) * (element.largest if element.table else element.top)
+    largest = jnp.abs(scales) * (element.top if element.is_integer else element.largest)
     offsets = q.offsets
     if offsets is not None and q.format.offset == "float":
         largest += jnp.abs(offsets.astype(jnp.float32))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats.packing import CHUNK
 from jaxquant.kernels.pallas_gpu.unpack import Word
 
 
@@ -46,12 +47,26 @@ def map_words(
     return jax.pure_callback(on_host, jax.ShapeDtypeStruct(shape, dtype), panel, *table)
 
 
+def map_quads(
+    fn: Callable[..., list[Word]], quads: Sequence[jax.Array], dtype: np.dtype
+) -> jax.Array:
+    def on_host(*quads: Any) -> np.ndarray:
+        results = fn(ArrayOps(), *map(np.asarray, quads))
+        return np.hstack(results).view(dtype)
+
+    return jax.pure_callback(on_host, jax.ShapeDtypeStruct((len(quads[0]), CHUNK), dtype), *quads)
+
+
 def gather(ref: Any, indices: jax.Array, layout: Any) -> jax.Array:
     return ref[...].at[indices].get(mode="fill", wrap_negative_indices=False)
 
 
 def column(quads: jax.Array, index: int) -> jax.Array:
     return quads[:, index]
+
+
+def repeated_column(quads: jax.Array, index: int) -> jax.Array:
+    return jnp.broadcast_to(quads[:, index, None], quads.shape)
 
 
 def mma(sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

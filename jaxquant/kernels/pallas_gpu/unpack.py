@@ -56,6 +56,49 @@ def bytes_as_floats(ops: Ops, word: Word, dtype: np.dtype, mask: int, flip: int 
     return [ops.logic(_and_xor, pair, mask * 0x10001, _twice(float_base(dtype) + flip, dtype))]
 
 
+def float8_as_floats(ops: Ops, word: Word, float8: np.dtype, dtype: np.dtype) -> list[Word]:
+    """The pair `value / float8_unit(float8, dtype)`, for the two low bytes of `word`."""
+    pair = ops.permute(word, 0, 0x1404)  # Each byte is now the high one of its half.
+    # The exponent moves to the low end of the wider type's, under the sign.
+    shift = int(jnp.finfo(dtype).nexp - jnp.finfo(float8).nexp)
+    if not shift:
+        return [pair]
+    magnitudes = ops.logic(_and_xor, ops.shift(pair, -shift), 0x7F007F00 >> shift, 0)
+    return [ops.logic(_and_xor, pair, 0x80008000, magnitudes)]
+
+
+def float8_unit(float8: np.dtype, dtype: np.dtype) -> float:
+    """Makes up for the difference between the biases of the two exponents."""
+    return 2.0 ** int(jnp.finfo(float8).minexp - jnp.finfo(dtype).minexp)
+
+
+def planes_as_floats(ops: Ops, *planes: Word, dtype: np.dtype) -> list[Word]:
+    """Four pairs of `float_base(dtype) + level`. See `_planes_as_levels`."""
+    even, odd = _planes_as_levels(ops, planes, lowest_bit=0)
+    pairs = [ops.permute(even, odd, 0x0400 + 0x0101 * i) for i in range(4)]
+    return [ops.logic(_and_xor, p, 0x00FF00FF, _twice(float_base(dtype), dtype)) for p in pairs]
+
+
+def planes_as_bytes(ops: Ops, *planes: Word) -> list[Word]:
+    """Twice four int8, the level less its middle in the top bits, in the order of `match_table`."""
+    levels = _planes_as_levels(ops, planes, lowest_bit=8 - len(planes))
+    return [ops.logic(_and_xor, word, 0xFFFFFFFF, 0x80808080) for word in levels]
+
+
+def _planes_as_levels(ops: Ops, planes: Sequence[Word], lowest_bit: int) -> list[Word]:
+    """Two words whose bytes `i` are the levels of the weights `8i + c` and `8i + c + 1`.
+
+    Each of `planes` has one bit of a chunk's levels, and has been shifted right by `c`.
+    """
+    words: list[Word] = [0, 0]
+    for bit, plane in enumerate(planes, lowest_bit):
+        for place, word in enumerate(words):
+            words[place] = ops.logic(
+                _and_xor, ops.shift(plane, bit - place), 0x01010101 << bit, word
+            )
+    return words
+
+
 def _twice(value: int, dtype: np.dtype) -> int:
     return int(np.full(2, value, dtype).view(np.uint32)[0])
 

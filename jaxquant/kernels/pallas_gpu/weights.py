@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant.formats.format import element_of
-from jaxquant.formats.packing import weights_per_word
+from jaxquant.formats.packing import CHUNK, weights_per_word
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.pallas_gpu import decode, scales
-from jaxquant.kernels.pallas_gpu.layouts import PANEL_SUMS, iota, matrix_layout, swizzled
+from jaxquant.kernels.pallas_gpu.layouts import PANEL_SUMS, QUADS, iota, matrix_layout, swizzled
 from jaxquant.kernels.pallas_gpu.pipeline import Copy
-from jaxquant.kernels.pallas_gpu.plan import PANEL, Plan
+from jaxquant.kernels.pallas_gpu.plan import PANEL, RUNS_PER_STEP, Plan, has_planes
 
 
 class Corner(NamedTuple):
@@ -48,6 +48,10 @@ class PlainWeights:
         start = (corner.matrix, *self.plan.as_stored(corner.outer, corner.inner))
         return [Copy(self.refs["w"], start, self.refs["panels"].at[stage, panel])]
 
+    def fetch_codes(self, corner: Corner) -> Any:
+        """Starts to load those that go straight into registers, if any do."""
+        return None
+
     def fetch_groups(self, corner: Corner) -> Any:
         """Starts to load the scales and offsets, if there are any."""
         return None
@@ -55,7 +59,7 @@ class PlainWeights:
     def decode_groups(self, fetched: Any) -> Any:
         return None
 
-    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any, fetched: Any) -> Slabs:
         buffer = self.refs["panels"].at[stage, panel]
         buffer = buffer.T if self.plan.product.transposed else buffer
         return self._sliced(plgpu.load(buffer, layout=matrix_layout(self.plan.dtype)))
@@ -78,7 +82,7 @@ class UnalignedWeights(PlainWeights):
     def copies(self, corner: Corner, stage: Any, panel: int) -> list[Copy]:
         return []
 
-    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any, fetched: Any) -> Slabs:
         shape, (channels, depth) = (PANEL, self.plan.inner), self.w.shape[1:]
         outer, inner = (corner[1 + axis] + iota(shape, axis, PANEL_SUMS) for axis in (0, 1))
         row, column = self.plan.as_stored(outer, inner)
@@ -97,7 +101,9 @@ class QuantizedWeights(PlainWeights):
 
     @staticmethod
     def scratch(plan: Plan, w: Any) -> dict[str, Any]:
-        buffers = {"panels": _panel_buffers(plan, w.codes.dtype, _per_word(w))}
+        buffers = (
+            {} if has_planes(w) else {"panels": _panel_buffers(plan, w.codes.dtype, _per_word(w))}
+        )
         if plan.product.transposed:
             buffers["decoded"] = swizzled((plan.panels * plan.warpgroups, PANEL, PANEL), plan.dtype)
         return buffers
@@ -118,9 +124,9 @@ class QuantizedWeights(PlainWeights):
     def decode_groups(self, fetched: Any) -> Any:
         return self.scales.decode(fetched)
 
-    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any) -> Slabs:
+    def load(self, corner: Corner, stage: Any, panel: Any, groups: Any, fetched: Any) -> Slabs:
         plan = self.plan
-        codes = self.decoder.load(self.refs["panels"].at[stage, panel])
+        codes = fetched or self.decoder.load(self.refs["panels"].at[stage, panel])
         weights = functools.partial(self.decoder.weights, codes, groups=groups)
         if not plan.product.transposed:
             return functools.partial(weights, size=plan.slab)
@@ -131,9 +137,30 @@ class QuantizedWeights(PlainWeights):
         return self._sliced(plgpu.load(decoded.T, layout=PANEL_SUMS))
 
 
+class PlaneWeights(QuantizedWeights):
+    """Rows of bit planes are seldom whole 16 bytes, so like scales they skip shared memory."""
+
+    @staticmethod
+    def operands(plan: Plan, w: Any) -> dict[str, jax.Array]:
+        return QuantizedWeights.operands(plan, w) | {"codes": w.codes.reshape(-1)}
+
+    def copies(self, corner: Corner, stage: Any, panel: int) -> list[Copy]:
+        return []
+
+    def fetch_codes(self, corner: Corner) -> Any:
+        """Each of a row's four threads takes one chunk. Past the edge, they repeat the last."""
+        (_, channels, words), bits = self.w.codes.shape, element_of(self.w.format).bits
+        channel, depth = self.plan.as_stored(corner.outer, corner.inner)
+        shape = (PANEL, RUNS_PER_STEP)
+        row = jnp.minimum(channel + iota(shape, 0, QUADS), channels - 1)
+        chunk = jnp.minimum(scales.divide(depth, CHUNK) + iota(shape, 1, QUADS), words // bits - 1)
+        first = (corner.matrix * channels + row) * words + chunk * bits
+        return [self.plan.inline.gather(self.refs["codes"], first + i, QUADS) for i in range(bits)]
+
+
 def source_of(w: Any) -> type[PlainWeights]:
     if isinstance(w, QArray):
-        return QuantizedWeights
+        return PlaneWeights if has_planes(w) else QuantizedWeights
     return UnalignedWeights if w.shape[-1] * w.dtype.itemsize % 16 else PlainWeights
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
+from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
-from jaxquant.kernels.interface import Matrices, Operands, Product, format_refusal
+from jaxquant.kernels.interface import Matrices, Operands, Product, group_refusal
 from jaxquant.kernels.pallas_tpu.launch import launch
 from jaxquant.kernels.pallas_tpu.layout import interleaves_matrices
 from jaxquant.kernels.pallas_tpu.operands import prepare
@@ -30,7 +31,9 @@ def refusal(x: Any, w: Matrices, product: Product, device: Device) -> str | None
             f"a TPU interleaves the matrices of a stack with {w.shape[-2]} channels, "
             "so each call would copy them"
         )
-    return format_refusal(w)
+    if element_of(w.format).bits != 4 and w.format.element != "int8":
+        return f"it takes int8 and the 4-bit elements, not {w.format.element}"
+    return group_refusal(w)
 
 
 def describe(x: Any, q: QArray, product: Product, device: Device) -> str:

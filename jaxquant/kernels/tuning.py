@@ -1,0 +1,122 @@
+"""Checks and times every way to run a product on the default device."""
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import Format
+from jaxquant.formats.quantize import quantize
+from jaxquant.kernels import dispatch, trial, winners
+from jaxquant.kernels.device import Device
+from jaxquant.kernels.interface import Compute, Epilogue, Operands, Product
+from jaxquant.kernels.winners import Winner
+
+_XLA = Winner("jnp")
+# A model's weights come from memory, so each contender goes through more than a cache holds.
+_ROTATED_BYTES, _MOST_COPIES = 100e6, 8
+_ROUNDS = 7
+_LEAST_GAIN = 1.05  # The usual choice is kept unless another is faster by more than the noise.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    format: Format
+    depth: int
+    channels: int
+    rows: int
+    dtype: np.dtype
+    compute: Compute
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str  # Under which the winner is stored.
+    winner: Winner
+    seconds: dict[Winner, float]
+    float_seconds: float  # Of XLA's product with the weight in floats.
+    failures: dict[Winner, str]
+
+
+def measure(case: Case, device: Device) -> Result:
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((case.channels, case.depth), np.float32) / case.depth**0.5
+    x = jnp.asarray(rng.standard_normal((case.rows, case.depth), np.float32), case.dtype)
+    q, product = (
+        quantize(w, case.format, axis=1),
+        Product(compute=case.compute, epilogue=Epilogue(x.dtype)),
+    )
+    count = 1 if device.interpreted else min(math.ceil(_ROTATED_BYTES / q.nbytes), _MOST_COPIES)
+
+    def repeated(multiply: Callable[..., jax.Array], weights: list[Any]) -> Callable[[], Any]:
+        run = jax.jit(lambda x, weights: [multiply(x, w) for w in weights])
+        return functools.partial(run, x, weights)
+
+    def copies(weight: Any) -> list[Any]:
+        return [jax.tree.map(jnp.copy, weight) for _ in range(count)]
+
+    packed, usual = copies(q), dispatch.usual_backend(Operands(x, q), product, device)
+    runs: dict[Winner | None, Callable[[], Any]] = {}
+    failures = {}
+    for contender in [_XLA, *_kernels(x, q, product, device)]:
+        run = repeated(functools.partial(_multiply, contender, product, device), packed)
+        try:
+            problem = trial.disagreement(run()[0], runs.get(_XLA, run)()[0])
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            if contender == _XLA:
+                raise
+            problem = trial.summary_of(error)
+        if problem:
+            failures[contender] = problem
+        else:
+            runs[contender] = run
+    runs[None] = repeated(jnp.matmul, copies(dequantize(q).T.astype(x.dtype)))
+    timed = {key: s / count for key, s in _median_seconds(runs, device).items()}
+    seconds = {key: s for key, s in timed.items() if key is not None}
+    winner = min(
+        seconds, key=lambda key: seconds[key] / (_LEAST_GAIN if key == (usual, None) else 1)
+    )
+    return Result(winners.name_of(x, q, product), winner, seconds, timed[None], failures)
+
+
+def _kernels(x: jax.Array, q: Any, product: Product, device: Device) -> list[Winner]:
+    found = []
+    for name, (_, platform) in dispatch.BACKENDS.items():
+        if platform and not dispatch.refusal(name, x, q, product, device):
+            backend: Any = dispatch.load(name)
+            has_tiles = hasattr(backend, "other_tiles")
+            tiles = backend.other_tiles(x, q, product, device) if has_tiles else {}
+            found += [Winner(name, tile) for tile in (None, *tiles)]
+    return found
+
+
+def _multiply(way: Winner, product: Product, device: Device, x: jax.Array, q: Any) -> jax.Array:
+    backend: Any = dispatch.load(way.backend)
+    if not hasattr(backend, "other_tiles"):
+        return backend.run(Operands(x, q), product, device)
+    # The usual tile is named too, or an earlier winner would take its place.
+    tile = backend.other_tiles(x, q, product, device).get(way.tile)
+    return backend.run(
+        Operands(x, q), product, device, tile or backend.usual_tile(x, q, product, device)
+    )
+
+
+def _median_seconds(runs: dict[Any, Callable[[], Any]], device: Device) -> dict[Any, float]:
+    """By the host's clock, which also sees the gaps between launches. The runs take turns."""
+    times: dict[Any, list[float]] = {key: [] for key in runs}
+    # An accelerator gets several calls at once, so that it does not wait for Python.
+    calls = 1 if device.platform == "cpu" or device.interpreted else 10
+    for _ in range(2 if device.interpreted else 1 + _ROUNDS):
+        for key, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready([run() for _ in range(calls)])
+            times[key].append((time.perf_counter() - start) / calls)
+    return {key: statistics.median(seconds[1:]) for key, seconds in times.items()}
