@@ -19,8 +19,8 @@ STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
     -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
     tests/transform/test_experts.py tests/transform/test_convolutions.py
-TRAINING_TESTS := tests/optim/test_native_step.py \
-    tests/transform/test_low_precision.py::test_rounding_in_groups
+TRAINING_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_against_float64 \
+    test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
 .PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check

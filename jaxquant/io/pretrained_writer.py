@@ -1,7 +1,8 @@
 """`save_pretrained`: writes a folder in Hugging Face's layout, a shard at a time."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,9 @@ def write_compressed_tensors(
     _write_config(
         draft, config, compressed_tensors_writer.describe(types) if is_quantized else None
     )
-    shard_of, size = _write_shards(draft, "model", _apply(tensors, weights), write, shard_bytes)
+    # Unlike a generator, `starmap` keeps no weight alive while the next one is read.
+    parts = itertools.starmap(tensors, weights)
+    shard_of, size = _write_shards(draft, "model", parts, write, shard_bytes)
     if not (draft / WEIGHTS).exists():
         write_json(draft / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})
 
@@ -112,13 +115,8 @@ def write_own(
     Their names keep transformers from taking them for a model with missing weights.
     """
     _write_config(draft, config, {"quant_method": "jaxquant"})
-    parts = _apply(lambda name, w: {name: w}, weights)
+    parts = itertools.starmap(lambda name, w: {name: w}, weights)
     _write_shards(draft, "jaxquant", parts, checkpoint.save, shard_bytes)
-
-
-def _apply(fn: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Unlike a generator, this keeps no weight alive while the next one is read."""
-    return map(lambda pair: fn(*pair), weights)  # noqa: C417
 
 
 def _write_config(draft: Path, config: Mapping[str, Any], quantization: Any) -> None:

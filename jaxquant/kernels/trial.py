@@ -24,6 +24,8 @@ _CHANNELS, _DEPTH = 200, 608
 _MOST_ROWS = 256
 _TOLERANCE = 0.03  # Of the largest result. Rounding to bfloat16 takes up to a third of it.
 
+_warned: set[str] = set()  # The back ends. One cause, such as an old compiler, fails every kind.
+
 
 class Kind(NamedTuple):
     """Products of one kind take the same path through a kernel."""
@@ -54,11 +56,13 @@ def _verdict(backend: Any, name: str, kind: Kind, device: Device, target: jax.De
     # The caller is being traced. A new thread has no trace, mesh or transformation in progress.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         problem = pool.submit(_try, backend, kind, device, target).result()
-    if problem:
+    if problem and name not in _warned:
+        _warned.add(name)
         warnings.warn(
             f"jaxquant's {name} kernel for {kind.format} and {kind.rows} rows of {kind.dtype} "
             f"failed a trial on {target.device_kind}: {problem}. The slower jnp back end takes "
-            "such products instead. `jaxquant tune` prints a table for a report.",
+            "such products, and any other kind that fails. `jaxquant.explain` names them, and "
+            "`jaxquant tune` prints a table for a report.",
             stacklevel=1,
         )
     return problem and f"it failed a trial on this device: {problem}"

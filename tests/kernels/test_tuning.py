@@ -19,8 +19,10 @@ from jaxquant.kernels.native import library
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXQUANT_TUNING", str(path := tmp_path / "cache" / "tuning.json"))
+    trial._verdict.cache_clear()
     yield path
     trial._verdict.cache_clear()
+    trial._warned.clear()
     jax.clear_caches()
 
 
@@ -62,9 +64,9 @@ def test_a_kernel_that_fails_its_trial_is_replaced(
     x, q = normal(3, 256), jq.quantize(normal(256, 128), "int4")
     with pytest.warns(UserWarning, match=f"failed a trial.*{message}") as warnings:
         y = jax.jit(jax.vmap(lambda x: x @ q))(x)
-    assert len(warnings) <= 2  # `vmap` meets one row first, and then three.
+    assert len(warnings) == 1
     assert_close(y, x @ decode(q))
-    other = jq.quantize(normal(384, 256), "int4")  # Another product of the same kind is silent.
+    other = jq.quantize(normal(384, 256), "nf4")  # Another kind fails with no more warnings.
     assert "failed a trial on this device" in jq.explain(normal(4, 384), other)
 
 

@@ -12,6 +12,7 @@ import jaxquant as jq
 from harness import programs
 from harness.reference import decode, f64
 from tests.io.trees import assert_identical
+from tests.optim import released
 
 
 def step(tx, params, state, grads):
@@ -93,3 +94,16 @@ def test_the_norm_against_float64(dtype, backend, normal, monkeypatch):
     for bad in (-np.inf, np.nan):
         grads[0][66000] = bad
         assert not np.isfinite(norm(grads))
+
+
+@pytest.mark.parametrize("name", released.OPTIONS)
+def test_a_state_that_the_first_release_saved_resumes(name):
+    tx, params, grads = released.setting(name)
+    like = {"params": params, "state": tx.init(params), "next": released.floats(params)}
+    saved = jq.load(released.FOLDER / f"{name}.safetensors", like=like)
+    updates, state = tx.update(grads, saved["state"], saved["params"])
+    assert jq.optim.metrics(state)["grads_finite"]
+    got = released.floats(jq.optim.apply_updates(saved["params"], updates))
+    # The float32 leaf shows the step itself. A 16-bit one may be rounded the other way.
+    np.testing.assert_allclose(got["wide"], saved["next"]["wide"], atol=1e-6)
+    np.testing.assert_allclose(got["narrow"], saved["next"]["narrow"], 2**-7, 1e-6)
