@@ -15,8 +15,6 @@ from jaxquant.io import gguf_metadata, names, pretrained, pretrained_writer
 from jaxquant.io.folder import directory_of
 from jaxquant.io.new_folder import check_replaceable, new_folder, write_json
 
-# The matrices of these are `[in, out]`, in layers that compressed-tensors does not replace.
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt")
 _LEAST_SHARD_BYTES = 1 << 24
 
 
@@ -43,11 +41,9 @@ def quantize(
     if not any(choose(name, w) for name, w in types.items()):
         raise ValueError(f"{model.path} has no float matrix to quantize.")
     weights = pretrained.with_format(model.weights, choose, method)
-    reason = pretrained_writer.why_not_compressed_tensors(pretrained_writer.types_of(weights))
-    if model.settings.get("model_type") in _TRANSPOSED_MODELS:
-        reason = "compressed-tensors has no place for this model's transposed layers"
-    elif embeddings and model.settings.get("tie_word_embeddings", True):
-        reason = reason or "transformers cannot tie an output layer to a quantized embedding"
+    reason = pretrained_writer.why_not_compressed_tensors(
+        pretrained_writer.types_of(weights), model.settings
+    )
     # Half of the largest tensor leaves room for the copies that writing a shard makes.
     shard_bytes = max(_LEAST_SHARD_BYTES, *(w.nbytes // 2 for w in _floats(model).values()))
     _write(model, output, weights, bool(reason), shard_bytes)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.trees import Shape
@@ -17,9 +19,12 @@ from jaxquant.io import checkpoint, compressed_tensors_writer, safetensors_file
 from jaxquant.io.errors import naming
 from jaxquant.io.folder import INDEX, WEIGHTS
 from jaxquant.io.leaves import on_host
+from jaxquant.io.names import is_embedding, is_router
 from jaxquant.io.new_folder import new_folder, write_json
 
 SHARD_BYTES = 1 << 31
+# The matrices of these are `[in, out]`, in layers that compressed-tensors does not replace.
+_TRANSPOSED_MODELS = ("gpt2", "openai-gpt")
 
 Types = dict[str, tuple[Shape, Format | None]]
 
@@ -36,7 +41,8 @@ def save_pretrained(
 
     Args:
       folder: where to write. A tokenizer is not written, so copy one in afterwards.
-      weights: the tensors by their names in PyTorch, as `load_pretrained` returns them.
+      weights: the tensors by their names in PyTorch, as `load_pretrained` returns them. A quantized
+        embedding or router is written in floats, with a warning.
       config: the contents of the model's `config.json`. Its `quantization_config` is replaced.
 
     Raises:
@@ -55,8 +61,15 @@ def save_pretrained(
             isinstance(name, str) and hasattr(w, "shape") for name, w in weights.items()
         ):
             raise ValueError("weights must be a flat dict from names to arrays and QArrays.")
+        if decoded := [n for n, w in weights.items() if is_qarray(w) and _needs_floats(n, config)]:
+            warnings.warn(
+                f"transformers takes no quantized embedding or router, so {decoded[0]!r} and "
+                f"{len(decoded) - 1} more are written as the floats that they stand for.",
+                stacklevel=2,
+            )
+            weights = {**weights, **{name: dequantize(weights[name]) for name in decoded}}
         types = types_of(weights)
-        if reason := why_not_compressed_tensors(types):
+        if reason := why_not_compressed_tensors(types, config):
             raise ValueError(f"{reason}. `jaxquant.save` stores every format.")
         with new_folder(Path(folder)) as draft:
             write_compressed_tensors(draft, types, weights.items(), config, SHARD_BYTES)
@@ -69,11 +82,23 @@ def types_of(weights: Mapping[str, Any]) -> Types:
     return {name: (w.shape, format_of(w)) for name, w in weights.items()}
 
 
-def why_not_compressed_tensors(types: Types) -> str | None:
+def why_not_compressed_tensors(types: Types, config: Mapping[str, Any]) -> str | None:
     for name, (shape, fmt) in types.items():
-        if fmt and (reason := compressed_tensors_writer.why_not_writable(name, shape, fmt)):
+        if fmt is None:
+            continue
+        if config.get("model_type") in _TRANSPOSED_MODELS:
+            return "compressed-tensors has no place for this model's transposed layers"
+        if _needs_floats(name, config):
+            return "transformers takes no quantized embedding or router"
+        if reason := compressed_tensors_writer.why_not_writable(name, shape, fmt):
             return f"at {name!r}: {reason}"
     return None
+
+
+def _needs_floats(name: str, config: Mapping[str, Any]) -> bool:
+    layer = name.removesuffix(".weight")
+    is_tied_head = layer.endswith("lm_head") and bool(config.get("tie_word_embeddings"))
+    return is_tied_head or is_embedding(layer) or is_router(layer)
 
 
 def write_compressed_tensors(

@@ -327,6 +327,20 @@ def test_a_format_that_cannot_be_written_is_refused_with_one_that_can(
     save(nearest)
 
 
+def test_what_transformers_cannot_keep_quantized(tmp_path):
+    weights, name = (
+        io.load_pretrained(SAMPLES / "qwen3", format="int8"),
+        "model.embed_tokens.weight",
+    )
+    with pytest.raises(ValueError, match="transposed layers"):
+        io.save_pretrained(
+            tmp_path, {"a.weight": weights[f"{K}.weight"]}, config={"model_type": "gpt2"}
+        )
+    with pytest.warns(UserWarning, match=f"{name}' and 0 more are written as the floats"):
+        io.save_pretrained(tmp_path, weights, config={})
+    np.testing.assert_allclose(io.load_pretrained(tmp_path)[name], decode(weights[name]), 1e-6)
+
+
 def test_a_failure_leaves_the_old_folder_whole(tmp_path, normal):
     folder, weights = tmp_path / "ours", {"a.weight": jnp.ones((2, 2))}
     io.save_pretrained(folder, {"old": jnp.zeros(1)}, config={})

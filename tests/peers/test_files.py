@@ -73,6 +73,19 @@ def test_transformers_opens_what_the_command_writes(name, tmp_path):
         )
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "qwen3_moe"])
+def test_transformers_opens_a_model_whose_every_matrix_was_quantized(name, tmp_path):
+    source = writers.write(name, tmp_path / "floats")
+    config = json.loads((source / "config.json").read_text())
+    jq.io.save_pretrained(
+        tmp_path / "ours", jq.io.load_pretrained(source, format="int8"), config=config
+    )
+    with np.load(source / "expected.npz") as expected:
+        assert_close(
+            writers.logits(open_in_transformers(tmp_path / "ours")), expected["logits"], 0.03
+        )
+
+
 def test_we_read_the_adapters_of_peft(tmp_path):
     samples.check_lora(writers.write("lora", tmp_path / "theirs"), tmp_path)
 

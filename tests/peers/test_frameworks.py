@@ -33,7 +33,7 @@ def test_transformers_through_torchax():
     with torch.no_grad():
         want = torch.func.functional_call(model, values, torch.tensor(ids)).logits
     assert_close(jax.jit(jq.quantized(apply))(qparams, ids), want.numpy(), 1e-4)
-    assert found["logits"][0, -1].argmax() == want[0, -1].argmax()
+    assert int(found["logits"][0, -1].argmax()) == int(want[0, -1].argmax())
 
 
 def test_keras(monkeypatch):
