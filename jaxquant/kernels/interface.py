@@ -146,7 +146,7 @@ class Backend(Protocol):
     """A module with these functions. No operand is empty.
 
     `refusal` and `describe` get the types that `routing.plain_types` gives. One with tiles to
-    tune also has `usual_tile` and `other_tiles`, and its `run` takes a tile.
+    tune also has `usual_tile`, `other_tiles` and `trial_tile`, and its `run` takes a tile.
     """
 
     def refusal(self, x: Any, w: Matrices, product: Product, device: Device) -> str | None:

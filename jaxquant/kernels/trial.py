@@ -7,7 +7,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import warnings
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,10 +17,10 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.formats.quantize import quantize
 from jaxquant.kernels import portable
 from jaxquant.kernels.device import Device, local_device
-from jaxquant.kernels.interface import Backend, Epilogue, Operands, Product
+from jaxquant.kernels.interface import Epilogue, Operands, Product
 
 # More than one step and one tile, and neither is whole.
-_CHANNELS, _DEPTH = 200, 608
+_CHANNELS, _DEPTH = 328, 608
 _MOST_ROWS = 256
 _TOLERANCE = 0.03  # Of the largest result. Rounding to bfloat16 takes up to a third of it.
 
@@ -34,10 +34,11 @@ class Kind(NamedTuple):
     dtype: np.dtype  # Of the activations.
     rows: int  # The next power of two.
     product: Product
+    tiles: tuple[Any, ...]  # The real product's, if its back end has one that a size decides.
 
 
 def failure(
-    backend: Backend, name: str, x: Any, w: Any, product: Product, device: Device
+    backend: Any, name: str, x: Any, w: Any, product: Product, device: Device
 ) -> str | None:
     """Why the kernel for this product cannot be trusted, or None if it can."""
     if not isinstance(w, QArray) or (target := local_device(device)) is None:
@@ -45,10 +46,9 @@ def failure(
     rows = min(1 << (x.shape[-2] - 1).bit_length(), _MOST_ROWS)
     epilogue = Epilogue(activation=product.epilogue.activation)
     plain = Product(product.transposed, product.compute, epilogue=epilogue)
-    kind = Kind(w.format, x.dtype, rows, plain)
-    return _verdict(
-        cast(Any, backend), name, kind, dataclasses.replace(device, precision=None), target
-    )
+    tiles = (backend.trial_tile(x, w, product, device),) if hasattr(backend, "trial_tile") else ()
+    kind = Kind(w.format, x.dtype, rows, plain, tiles)
+    return _verdict(backend, name, kind, dataclasses.replace(device, precision=None), target)
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def _verdict(backend: Any, name: str, kind: Kind, device: Device, target: jax.De
     return problem and f"it failed a trial on this device: {problem}"
 
 
-def _try(backend: Backend, kind: Kind, device: Device, target: jax.Device) -> str | None:
+def _try(backend: Any, kind: Kind, device: Device, target: jax.Device) -> str | None:
     product, rng = kind.product, np.random.default_rng(0)
     w = rng.standard_normal((_CHANNELS, _DEPTH), np.float32) / _DEPTH**0.5
     x = rng.standard_normal((kind.rows, _CHANNELS if product.transposed else _DEPTH))
@@ -76,9 +76,8 @@ def _try(backend: Backend, kind: Kind, device: Device, target: jax.Device) -> st
         operands = Operands(jax.device_put(x.astype(kind.dtype)), quantize(w, kind.format, axis=1))
         want = jax.jit(lambda operands: portable.run(operands, product, device))(operands)
         try:
-            got = np.asarray(
-                jax.jit(lambda operands: backend.run(operands, product, device))(operands)
-            )
+            run = jax.jit(lambda operands: backend.run(operands, product, device, *kind.tiles))
+            got = np.asarray(run(operands))
         except Exception as error:  # Compilers and drivers raise many kinds.
             return summary_of(error)
     return disagreement(got, want)

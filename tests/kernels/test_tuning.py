@@ -78,6 +78,20 @@ def test_a_sound_kernel_passes_its_trial(device, interpret, normal):
     assert trial._verdict.cache_info().currsize == 1
 
 
+def test_a_trial_takes_the_tile_of_the_real_product(interpret, monkeypatch):
+    def record(operands, product, device, tile):
+        tiles.append(tile)
+        return portable.run(operands, product, device)
+
+    tiles = []
+    monkeypatch.setattr(dispatch.load(interpret("sm_90")), "run", record)
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((4096, 8192)), "int4"))
+    assert "128 x 256 x 128 tiles" in jq.explain(jax.ShapeDtypeStruct((2048, 4096), "bfloat16"), q)
+    assert [(t.rows, t.panels * t.warpgroups, t.inner, t.splits) for t in tiles] == [
+        (128, 4, 128, 1)
+    ]
+
+
 def slowed(run):
     def sleep(y):
         time.sleep(0.003)

@@ -71,6 +71,13 @@ def other_tiles(x: Any, w: Matrices, product: Product, device: Device) -> dict[s
     return {name: tile for name, tile in by_plan.values() if name}
 
 
+def trial_tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
+    """Makes a small product take this one's path. By itself it would get a narrow, split tile."""
+    plan = _plan(x, w, product, device)
+    stages = min(plan.stages, 2)  # Fewer than a trial has steps, so that they are used again.
+    return Tile(plan.rows, plan.panels, plan.warpgroups, plan.inner, stages, min(plan.splits, 2))
+
+
 def _plan(x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None) -> Plan:
     if tile is None and (tuned := winners.find(x, w, product, device)) and tuned.tile:
         tile = other_tiles(x, w, product, device).get(tuned.tile)

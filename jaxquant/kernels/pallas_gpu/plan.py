@@ -122,13 +122,14 @@ def usual_tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
     # Grouped int8 compute keeps two accumulators, which leaves room for half the rows.
     most = tiles[-1].rows // (2 if product.compute and _group(w) else 1)
     tile = next(t for t in tiles if t.rows >= min(rows, most))
-    for smaller in ({"warpgroups": 1}, {"panels": 1}, {"inner": min(tile.inner, _SHORTEST_STEP)}):
+    # Narrow tiles come before short splits, whose sums take more memory traffic.
+    for smaller, least_steps in (
+        ({"warpgroups": 1}, _STEPS_OF_A_GOOD_SPLIT),
+        ({"panels": 1}, _STEPS_OF_A_GOOD_SPLIT),
+        ({"inner": min(tile.inner, _SHORTEST_STEP)}, 1),
+    ):
         plan = make_plan(x, w, product, device, tile)
-        # Narrow tiles come before short splits, whose sums take more memory traffic.
-        good_splits = (
-            max(1, plan.steps // _STEPS_OF_A_GOOD_SPLIT) if "inner" not in smaller else plan.steps
-        )
-        if plan.tiles * good_splits >= _FULL * device.cores:
+        if plan.tiles * max(1, plan.steps // least_steps) >= _FULL * device.cores:
             break
         tile = dataclasses.replace(tile, **smaller)
     return tile
