@@ -20,6 +20,7 @@ import jaxquant as jq
 from checks import described_gpu, ptx_model
 from checks.described_gpu import ARCHITECTURES, Compiled
 from harness.variants import VARIANTS, Variant
+from jaxquant import compat
 
 
 def instructions_per_weight(compiled: Compiled, rows: int) -> float:
@@ -73,6 +74,9 @@ def modelled(compiled: Compiled, variant: Variant, *operands: Any) -> jax.Array:
     with (
         mock.patch.dict(os.environ, JAXQUANT_INTERPRET="sm_80"),
         mock.patch.object(plgpu, "kernel", kernel),
+        # An older JAX lacks parts of the interpreter, which the model replaces anyway.
+        mock.patch.object(compat, "INTERPRETS_GPU_KERNELS", True),
+        mock.patch.object(plgpu, "InterpretGPUParams", dict, create=True),
     ):
         return variant(*operands)
 

@@ -46,6 +46,12 @@ def _prmt(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
     return np.where(picks & 8, (picked >> 7) * np.uint8(255), picked).view(np.uint32)[:, 0]
 
 
+def _bfe(a: np.ndarray, start: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """The right shift fills with the field's top bit if the type is signed."""
+    width = 8 * a.dtype.itemsize
+    return a << width - start - bits >> width - bits
+
+
 _PLAIN: dict[str, Callable[..., np.ndarray]] = {
     "mov": lambda a: a,
     "cvta": lambda a: a,
@@ -66,7 +72,7 @@ _PLAIN: dict[str, Callable[..., np.ndarray]] = {
     "not": operator.invert,
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "bfe": lambda a, start, bits: a >> start & (1 << bits) - 1,
+    "bfe": _bfe,
     "lop3": _lop3,
     "prmt": _prmt,
     "ex2": np.exp2,
