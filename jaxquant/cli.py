@@ -61,7 +61,7 @@ def _quantize(options: Any, files: contextlib.ExitStack) -> None:
         _note("Calibrating. For a model of 135 million weights, two cores take five minutes.")
         reason = convert.compress(model, options.output, options.bits, options.calibration)
     else:
-        fmt = _format(options)
+        fmt = flags.chosen_format(options.format, options)
         method: Any = options.method or "absmax"
         reason = convert.quantize(model, options.output, fmt, method, options.embeddings)
     before = sum(getattr(w, "nbytes", 0) for w in model.weights.values())
@@ -127,21 +127,12 @@ def _run(options: Any, files: contextlib.ExitStack) -> None:
 
 
 def _tune(options: Any, files: contextlib.ExitStack) -> None:
-    fmt = _format(options)
+    fmt = flags.chosen_format(options.format, options)
     layers = [(fmt, *shape) for shape in tune.USUAL_SHAPES]
     if options.model:
         layers = tune.layers_of(source.open_weights(source.locate(options.model), files), fmt)
     if not tune.run(layers, options.rows, options.dtype, options.compute):
         raise ValueError("Some kernels failed. Please report the table and the lines after it.")
-
-
-def _format(options: Any) -> jq.Format:
-    return jq.Format(
-        options.format,
-        group_size=options.group_size,
-        offset=options.offset,
-        double_quant=options.double_quant,
-    )
 
 
 class _Parser(argparse.ArgumentParser):

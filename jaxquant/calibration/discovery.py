@@ -6,19 +6,17 @@ It runs the interpreter that `quantized` runs, on shapes alone, so the two canno
 import collections
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.rearrange import Selector
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import LOOKUP, Structure, Weight, static
+from jaxquant.transform.weight import LOOKUP, FloatWeight, static
 
 
 class Use(NamedTuple):
@@ -67,14 +65,10 @@ class _Log:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Probe(Weight):
+class _Probe(FloatWeight):
     """A float array that reports the products in which it takes part."""
 
-    source: jax.Array
     log: _Log = static()
-
-    def structure(self) -> Structure:
-        return Structure(max(0, self.source.ndim - 2), whole=())
 
     def source_values(self, use: str) -> jax.Array:
         ndim = len(self.log.shape)
@@ -82,14 +76,6 @@ class _Probe(Weight):
         if use == LOOKUP and row:
             self.log.lookup = Use(row, batch_dims=0)
         return self.source
-
-    def select_source(self, source_axis: int, selector: Selector) -> jax.Array:
-        return selector(self.source, source_axis + self.source.ndim)
-
-    def shard_source(
-        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
-    ) -> tuple[jax.Array, PartitionSpec]:
-        return self.source, PartitionSpec(*spec)
 
     def multiplier(self, dot: Dot) -> None:
         if dot.contracted:

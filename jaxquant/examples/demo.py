@@ -29,12 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
     try:
-        fmt = jq.Format(
-            options.format or _FORMAT,
-            group_size=options.group_size,
-            offset=options.offset,
-            double_quant=options.double_quant,
-        )
+        fmt = flags.chosen_format(options.format or _FORMAT, options)
         cache_formats = measure.cache_formats(options.cache) if options.cache else None
         folder = checkpoint.locate(options.model)
         config, params = checkpoint.load(folder)

@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from jaxquant.formats.format import Format
+
 AddArgument = Callable[..., Any]
 
 
@@ -29,6 +31,16 @@ def add_format_options(add: AddArgument) -> None:
     )
     add("--offset", choices=["int", "float"], help="a zero point or a float offset for each group")
     add("--double-quant", action="store_true", help="store each scale in one byte")
+
+
+def chosen_format(element: str, options: argparse.Namespace) -> Format:
+    """The format of `element` that the options of `add_format_options` describe."""
+    return Format(
+        element,
+        group_size=options.group_size,
+        offset=options.offset,
+        double_quant=options.double_quant,
+    )
 
 
 def add_running_options(add: AddArgument) -> None:

@@ -20,7 +20,7 @@ from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.kernels.window import Window
 from jaxquant.ops.spec import Contraction, Options
 from jaxquant.transform.dot import Dot
-from jaxquant.transform.packed import PackedWeight, from_end
+from jaxquant.transform.packed import PackedWeight, float_contraction, from_end
 from jaxquant.transform.weight import (
     Multiplier,
     Structure,
@@ -119,16 +119,9 @@ class AdaptedWeight(Weight):
 
     def _of_float_base(self, dot: Dot) -> Contraction | None:
         """XLA's own convolution and ragged product are better served by the merged weight."""
-        if dot.inner_axes is None or dot.batch_axes is None:
-            return None
         if dot.convolution or dot.bounds is not None:
             return None
-        ndim = self.source.ndim
-        batch, inner = (
-            tuple(sorted(axis + ndim for axis in axes)) for axes in (dot.batch_axes, dot.inner_axes)
-        )
-        outer = tuple(axis for axis in range(ndim) if axis not in (*batch, *inner))
-        return Contraction(batch, inner, outer, transposed=False)
+        return float_contraction(dot, self.source.ndim)
 
 
 def _multiply(contraction: Contraction, weight: AdaptedWeight, dot: Dot) -> jax.Array:

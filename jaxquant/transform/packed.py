@@ -146,6 +146,17 @@ class PackedWeight(Weight):
         return stack, stack_batch, index.reshape(*(index.shape[a] for a in lookups), indexed)
 
 
+def float_contraction(dot: Dot, ndim: int) -> Contraction | None:
+    """How `dot` uses a float source with `ndim` axes, if it uses each axis in one way."""
+    if dot.inner_axes is None or dot.batch_axes is None:
+        return None
+    batch, inner = (
+        tuple(sorted(axis + ndim for axis in axes)) for axes in (dot.batch_axes, dot.inner_axes)
+    )
+    outer = tuple(axis for axis in range(ndim) if axis not in (*batch, *inner))
+    return Contraction(batch, inner, outer, transposed=False)
+
+
 def from_end(contraction: Contraction, ndim: int) -> tuple[list[int], list[int], list[int]]:
     """Its batch, inner and outer axes, as a `Dot` counts them."""
     batch, inner, outer = (

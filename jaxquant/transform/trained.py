@@ -3,54 +3,30 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxquant.formats.format import Format
-from jaxquant.formats.rearrange import Selector
 from jaxquant.kernels.window import Window
 from jaxquant.ops import eight_bit
 from jaxquant.ops.spec import Contraction
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
-from jaxquant.transform.packed import from_end
-from jaxquant.transform.weight import ROUNDED, Multiplier, Structure, Weight, static
+from jaxquant.transform.packed import float_contraction, from_end
+from jaxquant.transform.weight import ROUNDED, FloatWeight, Multiplier, Weight, static
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class TrainedWeight(Weight):
-    source: jax.Array
+class TrainedWeight(FloatWeight):
     recipe: eight_bit.Recipe = static()
 
-    def structure(self) -> Structure:
-        return Structure(max(0, self.source.ndim - 2), whole=())
-
-    def source_values(self, use: str) -> jax.Array:
-        return self.source
-
-    def select_source(self, source_axis: int, selector: Selector) -> jax.Array:
-        return selector(self.source, source_axis + self.source.ndim)
-
-    def shard_source(
-        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
-    ) -> tuple[jax.Array, PartitionSpec]:
-        return self.source, PartitionSpec(*spec)
-
     def multiplier(self, dot: Dot) -> Multiplier | None:
-        if dot.inner_axes is None or dot.batch_axes is None or not dot.contracted:
+        contraction = float_contraction(dot, self.source.ndim)
+        if contraction is None or not dot.contracted or 0 in dot.shape:
             return None
-        if 0 in dot.shape:
-            return None
-        ndim = self.source.ndim
-        batch, inner = (sorted(a + ndim for a in axes) for axes in (dot.batch_axes, dot.inner_axes))
-        outer = [axis for axis in range(ndim) if axis not in (*batch, *inner)]
-        contraction = Contraction(tuple(batch), tuple(inner), tuple(outer), transposed=False)
         return functools.partial(_multiply, contraction)
 
     def fake_quantized(self, values: jax.Array, fmt: Format) -> Weight:

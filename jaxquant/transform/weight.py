@@ -229,6 +229,27 @@ class Weight(abc.ABC):
         return None if sharded is None else (*sharded, local)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class FloatWeight(Weight):
+    """A `Weight` whose source is a float array, which can be cut along any axis."""
+
+    source: jax.Array
+
+    def structure(self) -> Structure:
+        return Structure(max(0, self.source.ndim - 2), whole=())
+
+    def source_values(self, use: str) -> jax.Array:
+        return self.source
+
+    def select_source(self, source_axis: int, selector: Selector) -> jax.Array:
+        return selector(self.source, source_axis + self.source.ndim)
+
+    def shard_source(
+        self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
+    ) -> tuple[jax.Array, PartitionSpec]:
+        return self.source, PartitionSpec(*spec)
+
+
 def values_of(value: Any, use: str) -> Any:
     return value.values(use) if isinstance(value, Weight) else value
 
