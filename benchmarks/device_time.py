@@ -59,6 +59,7 @@ def sole_use_of_gpu() -> Iterator[None]:
     """Other jobs go on compiling meanwhile. A hang ends this process, and so frees the lock."""
     with (pathlib.Path(tempfile.gettempdir()) / "jaxquant-gpu.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        signal.alarm(_LOCKED_SECONDS)
+        if jax.default_backend() == "gpu":  # A rehearsal is far slower.
+            signal.alarm(_LOCKED_SECONDS)
         yield
         signal.alarm(0)

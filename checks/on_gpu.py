@@ -1,6 +1,7 @@
 """Checks, times and tunes the GPU kernels on the default device. It needs no network."""
 
 import argparse
+import dataclasses
 import itertools
 import os
 import pathlib
@@ -17,6 +18,8 @@ from harness.variants import VARIANTS
 
 # The first part gives a verdict within five minutes.
 FIRST_SECONDS, PART_SECONDS = 300, 330
+# A rehearsal's limits only catch a hang, since it may share a slow CPU with other work.
+_REHEARSAL_PATIENCE = 4
 MAIN_VARIANTS = (
     "int4-1",
     "int4-16",
@@ -34,6 +37,8 @@ KERNEL_SUITE = [
 _TESTS_PER_JOB = 8
 _MOST_WORKERS = 12  # Each holds a context, and up to a few gigabytes, on the GPU.
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+# The devices give the interpreter a thread for each warpgroup.
+_REHEARSAL = {"JAXQUANT_INTERPRET": "sm_90", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
 
 
 def module(name: str, *arguments: object) -> list[str]:
@@ -120,13 +125,15 @@ PARTS = {
 
 def run_part(part: str, options: argparse.Namespace, environment: dict[str, str]) -> bool:
     """Keeps `<part>.md` and `<part>.log` up to date, in case the whole run is cut short."""
-    deadline = time.monotonic() + (FIRST_SECONDS if part == "first" else PART_SECONDS)
+    patience = _REHEARSAL_PATIENCE if options.rehearse else 1
+    deadline = time.monotonic() + patience * (FIRST_SECONDS if part == "first" else PART_SECONDS)
     device = run(Job("device", module("checks.one_variant", "--device")), deadline, environment)
     if device.failure:
         sys.exit(f"{device.output}{device.errors}There is no GPU to check. Try --rehearse.")
     jobs = PARTS[part](["--small"] if options.rehearse else [])
     # The jobs that run alone are of other kinds, so a sample keeps them.
     jobs = [job for i, job in enumerate(jobs) if i % options.every == 0 or job.alone]
+    jobs = [dataclasses.replace(job, seconds=patience * job.seconds) for job in jobs]
     outcomes: dict[str, Outcome] = {}
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     with (options.out / f"{part}.log").open("w", buffering=1) as log:
@@ -163,8 +170,7 @@ def main() -> None:
             "TMPDIR": scratch,  # Where the jobs that time something keep their lock.
             "JAXQUANT_BACKEND": "",
             "JAXQUANT_TUNING": os.path.join(scratch, "untuned.json"),
-            "JAXQUANT_INTERPRET": "sm_90" if options.rehearse else "",
-            **({"JAX_PLATFORMS": "cpu"} if options.rehearse else {}),
+            **(_REHEARSAL if options.rehearse else {"JAXQUANT_INTERPRET": ""}),
         }
         results = [run_part(part, options, environment) for part in options.part or PARTS]
     sys.exit(not all(results))

@@ -238,3 +238,18 @@ def test_64_bit_mode():
     variant = VARIANTS["nf4-1"]
     with jax.enable_x64():
         assert "mosaic_gpu" in lower(variant, *variant.types())
+
+
+@pytest.mark.interpreted
+def test_interpreting_on_two_cores_does_not_hang(interpret, monkeypatch):
+    """A product of this size has two warpgroups on an H100, and `explain` runs its trial."""
+    script = (
+        "import numpy as np, jaxquant as jq; x = np.ones((1024, 1024), np.float32);"
+        "print(jq.explain(x, jq.quantize(x, jq.Format('int8', group_size=128)), compute='int8'))"
+    )
+    interpret("sm_90")
+    monkeypatch.setenv("PJRT_NPROC", "2")  # The size of XLA's thread pool.
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=300).startswith(
+        b"pallas"
+    )

@@ -10,6 +10,7 @@ import math
 from types import ModuleType
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -143,7 +144,7 @@ def make_plan(
     dtype, group = _operand_dtype(x.dtype, product), _group(w)
     instruction = _instruction(x, w, product, device)
     tile = tile or usual_tile(x, w, product, device)
-    if not _has_fast_tma(device):  # Only the threads that start a `cp.async` can wait for it.
+    if not _can_run_together(tile.warpgroups, device):
         tile = dataclasses.replace(tile, warpgroups=1)
 
     bits = element_of(w.format).bits if isinstance(w, QArray) else 8 * w.dtype.itemsize
@@ -189,6 +190,14 @@ def make_plan(
 def has_planes(w: Matrices) -> bool:
     """Whether its codes have a word for each bit of a level."""
     return isinstance(w, QArray) and element_of(w.format).bits not in (4, 8)
+
+
+def _can_run_together(warpgroups: int, device: Device) -> bool:
+    # The interpreter blocks one of XLA's threads for each warpgroup, and one more, so with too few
+    # it hangs. XLA has at least one for each CPU device, however few cores there are.
+    if device.interpreted and jax.local_device_count("cpu") <= warpgroups:
+        return False
+    return _has_fast_tma(device)  # Only the threads that start a `cp.async` can wait for it.
 
 
 def _has_fast_tma(device: Device) -> bool:
