@@ -29,6 +29,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sweep-stride", type=int, default=1, metavar="N", help="run every Nth case of a sweep"
     )
+    parser.addoption(
+        "--case-stride", type=int, default=1, metavar="N", help="the same for each other test"
+    )
     parser.addoption("--sweep-start", type=int, default=0, help="the first of those cases")
 
 
@@ -53,16 +56,16 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k`, so that only chosen cases count.
 def pytest_collection_modifyitems(config, items):
-    stride, start = config.getoption("--sweep-stride"), config.getoption("--sweep-start")
-    sweeps = collections.defaultdict(list)
+    by_test = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep"):
-            sweeps[item.function].append(item)
-    sampled = {item for cases in sweeps.values() for item in cases[start % len(cases) :: stride]}
-    kept, dropped = [], []
-    for item in items:
-        is_dropped = item.get_closest_marker("sweep") and item not in sampled
-        (dropped if is_dropped else kept).append(item)
+        by_test[item.function, bool(item.get_closest_marker("sweep"))].append(item)
+    sampled = set()
+    for (_, is_sweep), cases in by_test.items():
+        stride = config.getoption("--sweep-stride" if is_sweep else "--case-stride")
+        start = config.getoption("--sweep-start") % min(stride, len(cases))
+        sampled.update(cases[start::stride])
+    kept = [item for item in items if item in sampled]
+    dropped = [item for item in items if item not in sampled]
     items[:] = kept
     config.hook.pytest_deselected(items=dropped)
 
