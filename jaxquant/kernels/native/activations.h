@@ -13,10 +13,13 @@ struct Span {
   float sum;    // Of the span's activations, as quantized. It multiplies the weights' bias.
 };
 
-// total + (dot * weight scale * activation scale) + (weight bias * activation sum)
+JQ_INLINE Floats AddScaled(Floats total, Ints dot, Floats weight_scale, const Span& span) {
+  return MulAdd(Mul(ToFloats(dot), Splat(span.scale)), weight_scale, total);
+}
+
+// The same, plus the weights' bias times the activations' sum.
 JQ_INLINE Floats AddSpan(Floats total, Ints dot, const float* group, const Span& span) {
-  const Floats scaled = Mul(ToFloats(dot), Splat(span.scale));
-  total = MulAdd(scaled, Load(group), total);
+  total = AddScaled(total, dot, Load(group), span);
   return MulAdd(Splat(span.sum), Load(group + kLanes), total);
 }
 
@@ -63,17 +66,21 @@ class Activations {
   static constexpr int64_t kBlockChunks = kBlockSteps / ChunkSteps;
 
   // Holds `rows` rows from `first` on.
-  Activations(const Problem& p, const ChunkOrder& order, int64_t first, int64_t rows,
+  Activations(const Problem& p, const ChunkOrder& order, Levels levels, int64_t first, int64_t rows,
               const Workers& workers)
       : chunks(CeilDiv(p.inner(), kChunk)),
         span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks(), kBlockChunks)),
         group_spans(CeilDiv(p.w.group_chunks(), span_chunks)),
+        has_offsets(p.w.offsets.type != Type::kAbsent),
         p_(p),
         order_(order),
+        level_shift_(has_offsets ? 0 : levels.lowered_by - levels.zero),
         first_(first),
         rows_(rows),
+        span_stride_(rows < kLineRows ? rows : (CeilDiv(rows, kLineRows) | 1) * kLineRows),
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
-        spans_(kInteger ? (CeilDiv(chunks, span_chunks) * p.w.parts() + 1) * rows_ : 0) {
+        spans_(SpanCount()),
+        starts_(SpanCount()) {
     const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
     ParallelFor(workers, CeilDiv(rows_, task_rows), kWait, [&](int64_t task) {
       const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
@@ -100,16 +107,29 @@ class Activations {
 
   // Rows follow each other.
   Span* Spans(int64_t row, int64_t span) const {
-    return spans_.data() + (span * rows_ + row - first_);
+    return spans_.data() + (span * span_stride_ + row - first_);
   }
 
-  int64_t span_stride() const { return rows_; }
+  // If the format has no offsets, an integer sum that starts from this needs no bias.
+  int32_t* Starts(int64_t row, int64_t span) const {
+    return starts_.data() + (span * span_stride_ + row - first_);
+  }
+
+  int64_t span_stride() const { return span_stride_; }
 
   const int64_t chunks, span_chunks, group_spans;
+  const bool has_offsets;
 
  private:
   static constexpr int64_t kTaskValues = 1 << 15;
   static constexpr float kTieBreak = 1 + 0x1p-18f;  // _TIE_BREAK in activations.py
+
+  // Spans lie an odd number of lines apart, or a row's would all fall into one set of the cache.
+  static constexpr int64_t kLineRows = kCacheLine / sizeof(int32_t);
+
+  int64_t SpanCount() const {
+    return kInteger ? (CeilDiv(chunks, span_chunks) * p_.w.parts() + 1) * span_stride_ : 0;
+  }
 
   void Prepare(int64_t row, const float* x) {
     const int64_t whole = p_.inner() / kChunk;
@@ -147,7 +167,7 @@ class Activations {
         });
         StoreChunk(codes, Steps(row, c));
       }
-      *Spans(row, span) = SpanOf(scale, sum);
+      StoreSpan(row, span, scale, sum);
     }
   }
 
@@ -163,7 +183,7 @@ class Activations {
         codes[half * kVectors + i] = RoundToInts(Mul(Load(own + i * kLanes), Inverse(scale)));
         sum = Add(sum, codes[half * kVectors + i]);
       });
-      *Spans(row, 2 * chunk + half) = SpanOf(scale, sum);
+      StoreSpan(row, 2 * chunk + half, scale, sum);
     });
     StoreChunk(codes, Steps(row, chunk));
   }
@@ -181,9 +201,11 @@ class Activations {
     return Splat(std::isnormal(scale) ? kTieBreak / scale : 0);
   }
 
-  static JQ_INLINE Span SpanOf(float scale, Ints sums) {
+  JQ_INLINE void StoreSpan(int64_t row, int64_t span, float scale, Ints sums) {
     const auto add = [&](Ints a, Ints b) JQ_LAMBDA { return Add(a, b); };
-    return {scale, scale * static_cast<float>(FirstLane(Reduce(sums, add)))};
+    const uint32_t sum = FirstLane(Reduce(sums, add));  // It may wrap if the scale is NaN.
+    *Spans(row, span) = {scale, scale * static_cast<float>(static_cast<int32_t>(sum))};
+    *Starts(row, span) = sum * level_shift_;
   }
 
   JQ_INLINE void StoreChunk(const Ints (&codes)[kChunkVectors], int32_t* out) const {
@@ -194,9 +216,11 @@ class Activations {
 
   const Problem& p_;
   const ChunkOrder order_;
-  const int64_t first_, rows_;
+  const int32_t level_shift_;
+  const int64_t first_, rows_, span_stride_;
   Scratch<int32_t> steps_;
   Scratch<Span> spans_;  // With one more for each row, at which a loop may end.
+  Scratch<int32_t> starts_;
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -83,7 +83,8 @@ void GemmByBlock(const Problem& p, const Kernel<Steps>& kernel, const std::vecto
                  const Workers& workers) {
   ParallelFor(workers, blocks.size(), kLeave, [&](int64_t task) {
     const Segment& block = blocks[task];
-    const Activations<Steps> x(p, kernel.order, block.first, block.rows, Workers{1, {}});
+    const Activations<Steps> x(p, kernel.order, kernel.levels, block.first, block.rows,
+                               Workers{1, {}});
     for (int64_t column = 0; column < p.outer(); column += kMostColumns) {
       GemmTask<Strips>(p, kernel, x, block, column, std::min(kMostColumns, p.outer() - column));
     }

@@ -29,7 +29,9 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
           for (int i = 0; i < kLanes; ++i) Prefetch<2>(chunk, (kBlockSteps + i) * stride);
         }
         sums.AddChunk(codes, chunk, stride, groups, [&](int r, int step) JQ_LAMBDA {
-          return SplatInt(steps[r * kBlockSteps + step]);
+          const int32_t* value = steps + r * kBlockSteps + step;
+          // Read as a float, it can be broadcast by the instruction that multiplies it.
+          return Arithmetic::kInteger ? SplatInt(*value) : AsInts(Splat(Unaligned<float>(value)));
         });
         ahead += kPanelChunkBytes, chunk += Codes::kChunkBytes, steps += Arithmetic::kChunkSteps;
       } while (--count);

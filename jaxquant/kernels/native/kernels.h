@@ -80,7 +80,7 @@ __attribute__((noinline)) void Multiply(const Problem& p, const Kernel<Steps>& k
   if (thin.empty() && p.rows >= kMostRows * kTasksPerWorker * workers.count * 2) {
     return GemmByBlock<Strips>(p, kernel, blocks, workers);
   }
-  const Activations<Steps> x(p, kernel.order, 0, p.rows, workers);
+  const Activations<Steps> x(p, kernel.order, kernel.levels, 0, p.rows, workers);
   if (!thin.empty()) Gemv(p, kernel, thin, x, workers);
   if (!blocks.empty()) Gemm<Strips>(p, kernel, blocks, x, workers);
 }

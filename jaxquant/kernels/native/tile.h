@@ -77,12 +77,21 @@ void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x,
   constexpr int kParts = Arithmetic::kParts, kSteps = Arithmetic::kChunkSteps / kParts;
   const Ints* w = strip.steps;
   const int32_t* steps = x.Steps(row, strip.first_chunk);
-  const int64_t parts = (strip.end_chunk - strip.first_chunk) * kParts;
-  const int64_t span_parts = kParts == 1 ? x.span_chunks : 1;
-  int64_t group = 0, left = strip.spans_left;
-  for (int64_t part = 0, span = strip.span * kParts; part < parts; ++span) {
-    Ints dots[Rows][2] = {};
-    for (const int64_t end = std::min(parts, part + span_parts); part < end; ++part) {
+  int64_t parts = (strip.end_chunk - strip.first_chunk) * kParts;
+  // Copies, which the stores below cannot change.
+  const int64_t stride = x.span_stride(), span_chunks = x.span_chunks, group_spans = x.group_spans;
+  const bool has_offsets = x.has_offsets;
+  const Span* spans = x.Spans(row, strip.span * kParts);
+  const int32_t* starts = x.Starts(row, strip.span * kParts);
+  const float* groups[] = {strip.groups[0], strip.groups[1]};
+  for (int64_t left = strip.spans_left; parts > 0; spans += stride, starts += stride) {
+    Prefetch(spans, 2 * Rows * sizeof(*spans));
+    Prefetch(starts, 2 * Rows * sizeof(*starts));
+    Ints dots[Rows][2];
+    Unroll<Rows>([&](auto r) JQ_LAMBDA { dots[r][0] = dots[r][1] = SplatInt(starts[r]); });
+    int64_t count = kParts == 1 ? std::min(parts, span_chunks) : 1;
+    parts -= count;
+    do {
       strip.next.Step();
       if constexpr (Arithmetic::kNarrowSteps) {
         AccumulateNarrow<Arithmetic, kSteps>(w, steps, dots);
@@ -90,13 +99,23 @@ void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x,
         Accumulate<Arithmetic, kSteps>(w, steps, dots);
       }
       w += 2 * kSteps, steps += kSteps;
+    } while (--count);
+    const Floats scales[] = {Load(groups[0]), Load(groups[1])};
+    if (has_offsets) {
+      Unroll<2 * Rows>([&](auto i) JQ_LAMBDA {
+        float* out = tile + i * kLanes;
+        Store(out, AddSpan(Load(out), dots[i / 2][i % 2], groups[i % 2], spans[i / 2]));
+      });
+    } else {
+      Unroll<Rows>([&](auto r) JQ_LAMBDA {
+        const Span span = spans[r];
+        Unroll<2>([&](auto side) JQ_LAMBDA {
+          float* out = tile + (2 * r + side) * kLanes;
+          Store(out, AddScaled(Load(out), dots[r][side], scales[side], span));
+        });
+      });
     }
-    const Span* spans = x.Spans(row, span);
-    Unroll<2 * Rows>([&](auto i) JQ_LAMBDA {
-      float* out = tile + i * kLanes;
-      Store(out, AddSpan(Load(out), dots[i / 2][i % 2], strip.groups[i % 2] + group, spans[i / 2]));
-    });
-    if (--left == 0) left = x.group_spans, group += kGroupFloats;
+    if (--left == 0) left = group_spans, groups[0] += kGroupFloats, groups[1] += kGroupFloats;
   }
 }
 
