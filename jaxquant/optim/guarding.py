@@ -84,7 +84,7 @@ def guard(
         squares = squared_norm(gradients, axis_name, 1.0 if scale is None else scale)
         is_good = jnp.isfinite(squares)
         if isinstance(inner, skipping.Skipping):
-            extra |= {skipping.IS_GOOD: is_good}
+            extra |= {skipping.IS_GOOD: is_good, skipping.SQUARED_NORM: squares}
             updates, stepped = step()
             updates = _zero_unless(is_good, updates)
         else:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.kernels.native import library
 from jaxquant.kernels.shortcut import Shortcut
-from jaxquant.optim import leaves
+from jaxquant.optim import leaves, skipping
 
 
 def squared_norm(tree: Any, axis_name: Hashable | None, scale: ArrayLike = 1.0) -> jax.Array:
@@ -48,12 +48,16 @@ def _in_jnp(
     return lax.pmax(jnp.where(jnp.isnan(total), jnp.inf, total), names) if names else total
 
 
-def clip_by_norm(limit: Any, axis_name: Hashable | None) -> optax.GradientTransformation:
-    """`optax.clip_by_global_norm`, by the norm of the whole gradient and not of a shard."""
+def clip_by_norm(limit: Any, axis_name: Hashable | None) -> skipping.Skipping:
+    """`optax.clip_by_global_norm`, by the norm of the whole gradient and not of a shard.
 
-    def clip(updates: Any, params: Any) -> Any:
-        norm = jnp.sqrt(squared_norm(updates, axis_name))
+    It must come first in its chain, since it takes the guard's norm if it is given that.
+    """
+
+    def clip(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        squares = extra.get(skipping.SQUARED_NORM)
+        norm = jnp.sqrt(squared_norm(updates, axis_name) if squares is None else squares)
         factor = jnp.where(norm > limit, limit / norm, 1).astype(jnp.float32)
-        return jax.tree.map(lambda g: g * factor, updates)
+        return jax.tree.map(lambda g: g * factor, updates), state
 
-    return optax.stateless(clip)
+    return skipping.Skipping(optax.identity().init, clip)

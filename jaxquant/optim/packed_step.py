@@ -69,15 +69,17 @@ def _in_jnp(
 def _native(
     leaves: list[Leaf], numbers: jax.Array, seeds: jax.Array, places: Sequence[int]
 ) -> list[Leaf]:
-    stepped = []
+    # Each gradient is multiplied by a 1 that the call before it returns. The leaves then take turns
+    # in one buffer, where XLA would hold all of their float32 gradients at once.
+    stepped, one = [], jnp.ones((), jnp.float32)
     for (g, first, second), place in zip(leaves, places, strict=True):
-        arrays = g, first.codes, first.scales, second.codes, second.scales
+        arrays = g * one, first.codes, first.scales, second.codes, second.scales
         call = jax.ffi.ffi_call(
             library.ADAM_TARGET,
-            [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays],
+            [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (*arrays, one)],
             input_output_aliases={i: i for i in range(len(arrays))},
         )
-        g, *parts = call(
+        g, *parts, one = call(
             *arrays, numbers, seeds, depth=np.int64(depth_of(first)), index=np.int64(place)
         )
         first = dataclasses.replace(first, codes=parts[0], scales=parts[1])

@@ -1,10 +1,12 @@
 """`keep_precision`, which stops small updates from being lost on 16-bit parameters."""
 
+import functools
 import warnings
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -101,9 +103,10 @@ def keep_precision(
             drawn = seeds(jax.random.key(0) if key is None else key, state.steps, tree.num_leaves)
             steps = skipping.select(is_good, state.steps + 1, state.steps)
             state = PrecisionState(None, steps, inner_state)
-            # If each leaf's loop took its own seed from the array, no two could share their code.
-            by_leaf = tree.unflatten(lax.optimization_barrier(jnp.unstack(drawn)))
-            updates = jax.tree.map(_rounded_update, params, updates, moved, by_leaf)
+            # Behind the barrier a leaf's place is an operand, so that like leaves share their code.
+            places = lax.optimization_barrier(list(np.arange(tree.num_leaves, dtype=np.uint32)))
+            rounded = functools.partial(_rounded_update, drawn=drawn)
+            updates = jax.tree.map(rounded, params, updates, moved, tree.unflatten(places))
         return leaves.with_untrained(updates, like), state
 
     can_skip = isinstance(inner, skipping.Skipping)
@@ -138,13 +141,14 @@ def _unless_changed(master: jax.Array, param: jax.Array) -> jax.Array:
 
 @jax.jit  # Leaves of one shape are then traced once.
 def _rounded_update(
-    param: jax.Array, update: jax.Array, moved: jax.Array, seed: jax.Array | None = None
+    param: jax.Array, update: jax.Array, moved: jax.Array, place: Any = None, drawn: Any = None
 ) -> jax.Array:
+    """It rounds to nearest, or else at random with the seed `drawn[place]`."""
     if not leaves.is_narrow(param):
         return update
-    if seed is None:
+    if drawn is None:
         target = round_to_nearest(moved, param.dtype)
     else:
-        target = round_stochastically(moved, param.dtype, seed)
+        target = round_stochastically(moved, param.dtype, drawn[place])
     wide = leaves.widen(param)
     return jnp.where(target == wide, -0.0, target - wide)  # An infinite parameter stays one.

@@ -13,8 +13,9 @@ import optax
 
 from jaxquant.formats.trees import PyTree
 
-# The keyword of `update` that says whether to take the step. Its name must clash with no other.
-IS_GOOD = "jaxquant_is_good"
+# The keywords with which `guard` tells `update` whether to take the step, and the squared norm of
+# the gradients. Their names must clash with no other.
+IS_GOOD, SQUARED_NORM = "jaxquant_is_good", "jaxquant_squared_norm"
 
 
 class Skipping(optax.GradientTransformationExtraArgs):
@@ -34,6 +35,7 @@ def _undone(part: optax.GradientTransformation) -> Skipping:
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         is_good = extra.pop(IS_GOOD, True)
+        extra.pop(SQUARED_NORM, None)
         updates, stepped = inner.update(updates, state, params, **extra)
         return updates, select(is_good, stepped, state)
 

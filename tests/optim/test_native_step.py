@@ -79,6 +79,15 @@ def test_a_donated_step_has_no_conditional_and_skips_exactly(moments, rounding, 
     assert_identical((params, state.inner_state), before)
 
 
+@pytest.mark.parametrize("options", [{}, {"loss_scale": "dynamic", "clip_norm": 1.0}], ids=str)
+def test_a_lean_step_holds_few_leaves_in_float32_at_once(options, native):
+    tx = jq.optim.adamw(1e-3, rounding="stochastic", moments="int8", **options)
+    params = [jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)] * 20
+    run = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    compiled = run.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 5 * 4 * 256 * 256
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_the_norm_against_float64(dtype, backend, normal, monkeypatch):
     monkeypatch.setenv("JAXQUANT_BACKEND", backend)

@@ -7,7 +7,7 @@
 namespace jaxquant {
 namespace {
 
-constexpr int kBlock = 128, kChunk = 32, kBlocksInTask = 256;
+constexpr int kBlock = 128, kBlocksInTask = 256;
 constexpr float kMostRatio = 1000;
 constexpr int32_t kLeastSecondLevel = 4;
 
@@ -136,13 +136,15 @@ bool Describe(ffi::AnyBuffer codes, ffi::AnyBuffer scales, const Leaf& leaf, int
          static_cast<int64_t>(scales.element_count()) == rows * leaf.blocks_in_row;
 }
 
-// Each result is the buffer of one of the first five operands, so those are not read.
+// The first five results are the buffers of the first five operands, so those are not read. `one`
+// is for the next leaf to wait on.
 ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer gradient, ffi::AnyBuffer, ffi::AnyBuffer,
                 ffi::AnyBuffer, ffi::AnyBuffer, ffi::BufferR1<ffi::F32> coefficients,
                 ffi::BufferR2<ffi::U32> seeds, ffi::ResultBuffer<ffi::F32> values,
                 ffi::Result<ffi::AnyBuffer> first_codes, ffi::Result<ffi::AnyBuffer> first_scales,
                 ffi::Result<ffi::AnyBuffer> second_codes, ffi::Result<ffi::AnyBuffer> second_scales,
-                int64_t depth, int64_t index) {
+                ffi::ResultBufferR0<ffi::F32> one, int64_t depth, int64_t index) {
+  *one->typed_data() = 1;
   const int64_t size = values->element_count(), leaves = seeds.dimensions()[1];
   if (depth < 1 || depth > size || size % depth || seeds.dimensions()[0] != 2 || index < 0 ||
       index >= leaves || coefficients.size_bytes() != sizeof(Coefficients) ||
@@ -152,8 +154,8 @@ ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer gradient, ffi::AnyBuffer, f
   Leaf leaf{};
   leaf.values = values->typed_data();
   leaf.depth = depth;
-  leaf.padded_depth = CeilDivide(depth, kChunk) * kChunk;
-  leaf.blocks_in_row = CeilDivide(depth, kBlock);
+  leaf.padded_depth = CeilDiv(depth, kChunk) * kChunk;
+  leaf.blocks_in_row = CeilDiv(depth, kBlock);
   std::memcpy(&leaf.c, coefficients.typed_data(), sizeof(leaf.c));
   if (!Describe(*first_codes, *first_scales, leaf, size / depth, leaf.first) ||
       !Describe(*second_codes, *second_scales, leaf, size / depth, leaf.second)) {
@@ -164,7 +166,7 @@ ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer gradient, ffi::AnyBuffer, f
   leaf.second.seed = seeds.typed_data()[leaves + index];
 
   const int64_t blocks = size / depth * leaf.blocks_in_row;
-  return RunTasks(pool, CeilDivide(blocks, kBlocksInTask), Stepping{leaf, blocks});
+  return RunTasks(pool, CeilDiv(blocks, kBlocksInTask), Stepping{leaf, blocks});
 }
 
 }  // namespace
@@ -186,6 +188,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantAdam, Adam,
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::BufferR0<ffi::F32>>()
                                   .Attr<int64_t>("depth")
                                   .Attr<int64_t>("index"));
 

@@ -6,7 +6,7 @@
 namespace jaxquant {
 namespace {
 
-constexpr int kGroup = 64, kChunk = 32, kChannelsInTask = 64, kBytesInWord = 4;
+constexpr int kGroup = 64, kChannelsInTask = 64, kBytesInWord = 4;
 constexpr int32_t kInfinity = 0x7f800000;
 
 // A value's place in the order of magnitudes, in which a negative one wins a tie.
@@ -72,7 +72,7 @@ struct Rounding {
         words[i / kBytesInWord][j] |= byte << 8 * (i % kBytesInWord);
       }
     }
-    const int padded_words = CeilDivide(count, kChunk) * kChunk / kBytesInWord;
+    const int padded_words = CeilDiv(count, kChunk) * kChunk / kBytesInWord;
     for (int j = 0; j < width; ++j) {
       const int64_t row = matrix * channels + first + j;
       int8_t* to = codes + row * padded_depth + group * kGroup;
@@ -84,7 +84,7 @@ struct Rounding {
   }
 
   int64_t TasksInMatrix() const {
-    return is_transposed ? groups : CeilDivide(channels, kChannelsInTask);
+    return is_transposed ? groups : CeilDiv(channels, kChannelsInTask);
   }
 
   JQ_ALWAYS_INLINE void Run(int64_t task) const {
@@ -108,8 +108,8 @@ ffi::Error Round(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> values,
   const int64_t depth = shape[shape.size() - 1 - is_transposed];
   const int64_t channels = shape[shape.size() - 2 + is_transposed];
   const size_t rows = values.element_count() / depth;
-  const int64_t padded_depth = CeilDivide(depth, kChunk) * kChunk;
-  const int64_t groups = CeilDivide(depth, kGroup);
+  const int64_t padded_depth = CeilDiv(depth, kChunk) * kChunk;
+  const int64_t groups = CeilDiv(depth, kGroup);
   if (codes->element_count() != rows * padded_depth || scales->element_count() != rows * groups) {
     return UnsoundCall();
   }

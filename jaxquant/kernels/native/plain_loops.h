@@ -9,6 +9,7 @@
 
 #include "instructions.h"
 #include "parallel.h"
+#include "problem.h"
 #include "xla/ffi/api/ffi.h"
 
 #define JQ_ALWAYS_INLINE inline __attribute__((always_inline))
@@ -31,8 +32,6 @@ JQ_ALWAYS_INLINE float FromBits(int32_t bits) {
 
 // The bits of magnitudes are ordered as the magnitudes are, with NaN last.
 JQ_ALWAYS_INLINE int32_t MagnitudeBits(float value) { return Bits(value) & 0x7fffffff; }
-
-constexpr int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 #ifdef __x86_64__
 
