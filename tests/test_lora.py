@@ -1,4 +1,5 @@
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -196,6 +197,21 @@ def test_a_sharded_model(axis_type, manual, normal):
 
     assert_trees_close(got, jax.grad(plain_loss)(adapters), 1e-4)
     assert_close(merged["up"], summed(qparams["up"], adapters["up"]))
+
+
+@pytest.mark.parametrize("is_float", [False, True])
+def test_the_backward_pass_neither_repeats_nor_transposes_the_activations(is_float, normal):
+    w, x = normal(96, 160), normal(2, 24, 96)
+    w = w if is_float else jq.quantize(w, "nf4")
+
+    def loss(adapter, x, w):
+        return jnp.square(jq.quantized(jnp.matmul)(x, jq.lora.attach(w, adapter))).sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1))).lower(trained(w, normal, rank=5), x, w)
+    shapes = set(re.findall(r"f32\[([\d,]+)\]", step.compile().as_text()))
+    with_rank = [np.int64(shape.split(",")) for shape in shapes if "5" in shape.split(",")]
+    assert max(map(np.prod, with_rank)) == 5 * 160
+    assert not shapes & {"96,2,24", "160,2,24"}
 
 
 def test_bad_arguments_are_named(normal):

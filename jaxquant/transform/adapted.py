@@ -140,7 +140,12 @@ def _multiply(contraction: Contraction, weight: AdaptedWeight, dot: Dot) -> jax.
         if window:
             return y + _convolved(x, window, first, second, contraction)
         bounds = None if dot.bounds is None else dot.bounds_of(axes[0])
-        return y + _einsum(x, [first, second], shape, contraction, bounds)
+        # With several axes of rows, XLA:CPU would transpose x and the gradient of y. Elsewhere they
+        # stay apart, since each may be sharded.
+        is_on_cpu = weight.options.request.device.platform == "cpu"
+        if is_on_cpu and bounds is None and not explicit_mesh(x):
+            x = lax.collapse(x, len(contraction.batch), -1)
+        return y + _einsum(x, [first, second], shape, contraction, bounds).reshape(y.shape)
 
     # A window needs the first factor to be a convolution kernel, and the second a plain matrix.
     is_split = all(first.shape[a] == 1 for a in contraction.outer)
@@ -156,10 +161,9 @@ def _einsum(
     bounds: jax.Array | None = None,
 ) -> jax.Array:
     """Multiplies `x` by each factor in turn. They have the weight's axes, and perhaps the rank."""
-    axes = list(range(len(shape) + 1))
     batch = list(contraction.batch) if bounds is None else []
-    rows = list(range(len(axes), len(axes) + x.ndim - len(batch) - 1))
-    operands = [(factor, axes[: factor.ndim]) for factor in factors]
+    rows = [len(shape) + 1 + i for i in range(x.ndim - len(batch) - 1)]
+    operands = [_labelled(factor, shape) for factor in factors]
     if bounds is not None:
         # Every row meets every group's first factor, which is small, and keeps only its own.
         is_inside = rows_in_groups(bounds, len(x))
@@ -177,6 +181,16 @@ def _einsum(
         optimize=[(0, 1), *((0, left) for left in range(len(operands) - 1, 0, -1))],
     )
     return y.reshape(*leading, math.prod(shape[axis] for axis in contraction.outer))
+
+
+def _labelled(factor: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, list[int]]:
+    """An operand of `einsum` and its axes, without those along which it is broadcast.
+
+    With them, the backward pass would copy the activations once for each of the weight's outputs.
+    """
+    broadcast = [axis for axis, size in enumerate(shape) if factor.shape[axis] != size]
+    kept = [axis for axis in range(factor.ndim) if axis not in broadcast]
+    return lax.squeeze(factor, broadcast), kept
 
 
 def _convolved(
