@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ import numpy as np
 import jaxquant as jq
 from jaxquant.examples import llama
 from jaxquant.formats.rows import why_rows_share
+from jaxquant.kernels.timing import median_seconds as median_seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,21 +68,6 @@ def decoder(model: Model, prompt: Sequence[int], count: int) -> Callable[[], np.
         _, cache = model.jit(llama.step)(tokens[:, :-1], cache, 0)
     decode = model.jit(llama.decode, count=count)
     return lambda: np.asarray(decode(tokens[:, -1], cache, len(prompt) - 1))[0]
-
-
-def median_seconds(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
-    """Times the runs in turn, so that a drift in the machine's speed affects them alike.
-
-    The order changes each round, since a run can slow the one after it by a fifth.
-    """
-    rng = np.random.default_rng(0)
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(1 + rounds):  # The first compiles.
-        for i in rng.permutation(len(runs)):
-            start = time.perf_counter()
-            jax.block_until_ready(runs[i]())
-            times[i].append(time.perf_counter() - start)
-    return [statistics.median(seconds[1:]) for seconds in times]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import tempfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxquant.io.folder import read_json
+from jaxquant.io.tensor import crc32
 
 # Lists the files that jaxquant wrote, with their checksums.
 MANIFEST = ".jaxquant.json"
@@ -62,8 +64,6 @@ def write_json(path: Path, contents: Any) -> None:
 
 
 def _crc32(path: Path) -> int:
-    checksum = 0
     with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
+        pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
+        return crc32(np.frombuffer(piece, np.uint8) for piece in pieces)

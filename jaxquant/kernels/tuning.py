@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import math
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +16,7 @@ from jaxquant.formats.quantize import quantize
 from jaxquant.kernels import dispatch, trial, winners
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Compute, Epilogue, Operands, Product
+from jaxquant.kernels.timing import median_seconds
 from jaxquant.kernels.winners import Winner
 
 _XLA = Winner("jnp")
@@ -79,7 +78,7 @@ def measure(case: Case, device: Device) -> Result:
         else:
             runs[contender] = run
     runs[None] = repeated(jnp.matmul, copies(dequantize(q).T.astype(x.dtype)))
-    timed = {key: s / count for key, s in _median_seconds(runs, device).items()}
+    timed = {key: s / count for key, s in _seconds_of_a_call(runs, device).items()}
     seconds = {key: s for key, s in timed.items() if key is not None}
     winner = min(
         seconds, key=lambda key: seconds[key] / (_LEAST_GAIN if key == (usual, None) else 1)
@@ -109,14 +108,13 @@ def _multiply(way: Winner, product: Product, device: Device, x: jax.Array, q: An
     )
 
 
-def _median_seconds(runs: dict[Any, Callable[[], Any]], device: Device) -> dict[Any, float]:
-    """By the host's clock, which also sees the gaps between launches. The runs take turns."""
-    times: dict[Any, list[float]] = {key: [] for key in runs}
+def _seconds_of_a_call(runs: dict[Any, Callable[[], Any]], device: Device) -> dict[Any, float]:
+    """By the host's clock, which also sees the gaps between launches."""
     # An accelerator gets several calls at once, so that it does not wait for Python.
     calls = 1 if device.platform == "cpu" or device.interpreted else 10
-    for _ in range(2 if device.interpreted else 1 + _ROUNDS):
-        for key, run in runs.items():
-            start = time.perf_counter()
-            jax.block_until_ready([run() for _ in range(calls)])
-            times[key].append((time.perf_counter() - start) / calls)
-    return {key: statistics.median(seconds[1:]) for key, seconds in times.items()}
+
+    def queued(run: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: [run() for _ in range(calls)]
+
+    seconds = median_seconds(list(map(queued, runs.values())), 1 if device.interpreted else _ROUNDS)
+    return {key: total / calls for key, total in zip(runs, seconds, strict=True)}
