@@ -123,7 +123,7 @@ VARIANTS = {
         Variant("fp8-1", Format("fp8_e4m3"), 1),
         Variant("mxfp8-f16-2048", Format("mxfp8"), 2048, "float16"),
         Variant("fp8-e5m2-16", Format("fp8_e5m2"), 16),
-        Variant("int4-rotated-1", _int4(128, rotate=True), 1),
+        Variant("int4-rotated-1", _int4(128, rotate=True), 1, launches=4),
         Variant("int4-small-1", INT4, 1, depth=576, channels=1536),
         Variant("int8-1", INT8, 1),
         Variant("int8-g64-zero-f16-2048", _INT8_ZERO, 2048, "float16"),

@@ -9,13 +9,16 @@ from jax import lax
 
 from jaxquant.formats.basis import basis_of, from_stored, has_basis, stored_values, to_stored
 from jaxquant.formats.qarray import QArray
+from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Epilogue, Operands, Product
-from jaxquant.kernels.routing import rows_in_groups, take_matrices
+from jaxquant.kernels.routing import dtype_in_stored_basis, rows_in_groups, take_matrices
 
 Multiply = Callable[[Operands, Any], jax.Array]
 
 
-def run_on_stored(multiply: Multiply, operands: Operands, product: Product) -> jax.Array:
+def run_on_stored(
+    multiply: Multiply, operands: Operands, product: Product, device: Device
+) -> jax.Array:
     """`multiply(operands, product)`, where `multiply` cannot change the basis itself."""
     x, w, bias, index, bounds = operands
     if not isinstance(w, QArray) or not has_basis(w):
@@ -23,10 +26,15 @@ def run_on_stored(multiply: Multiply, operands: Operands, product: Product) -> j
     basis = basis_of(w) if index is None else take_matrices(basis_of(w), index)
     plain = Operands(product.rows(x), stored_values(w), None, index, bounds)
     wide = dataclasses.replace(product, window=None, epilogue=Epilogue())
+    dtype = dtype_in_stored_basis(x.dtype, product, device)
+
+    def in_dtype(operands: Operands, product: Product) -> jax.Array:
+        return multiply(operands._replace(x=operands.x.astype(dtype)), product)
+
     if bounds is not None:
-        sums = _ragged_sums(multiply, plain, wide, basis[:, 0])
+        sums = _ragged_sums(in_dtype, plain, wide, basis[:, 0])
     else:
-        sums = _sums(multiply, plain, wide, basis[..., 0, :])
+        sums = _sums(in_dtype, plain, wide, basis[..., 0, :])
     return product.finish(sums, bias)
 
 

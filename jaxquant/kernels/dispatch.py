@@ -132,7 +132,7 @@ def choose(operands: Operands, product: Product, request: Request) -> tuple[str,
     """The back end to run on `request.device`, and why. Raises if one asked for by name cannot."""
     if request.backend == "jnp":
         return "jnp", request.reason
-    device, (x, w) = request.device, plain_types(operands, product)
+    device, (x, w) = request.device, plain_types(operands, product, request.device)
     if request.backend != "auto":
         if reason := refusal(request.backend, x, w, product, device):
             is_elsewhere = _platform_of(request.backend) != device.platform
@@ -160,7 +160,7 @@ def usual_backend(operands: Operands, product: Product, device: Device) -> str:
 
 
 def _by_rule(operands: Operands, product: Product, device: Device) -> tuple[str, str]:
-    x, w = plain_types(operands, product)
+    x, w = plain_types(operands, product, device)
     # One call serves all the matrices of a routed product, so they count together.
     size = operands.w.size if operands.is_routed else math.prod(w.shape[-2:])
     rule = _rule_for(size, x.shape[-2], w, product, device)
@@ -209,13 +209,15 @@ def run(operands: Operands, product: Product, request: Request) -> jax.Array:
     backend = load(name)
     if backend.takes_rotation(operands, product) and not isinstance(operands.w, PermutedQArray):
         return backend.run(operands, product, request.device)
-    return run_on_stored(functools.partial(backend.run, device=request.device), operands, product)
+    return run_on_stored(
+        functools.partial(backend.run, device=request.device), operands, product, request.device
+    )
 
 
 def describe(operands: Operands, product: Product, request: Request) -> str:
     """Says what `run` would do, and why."""
     name, why = choose(operands, product, request)
-    x, w = plain_types(operands, product)
+    x, w = plain_types(operands, product, request.device)
     details = [load(name).describe(x, w, product, request.device)]
     is_xla_convolution = name == "jnp" and product.window and w.ndim == 2
     details.append(

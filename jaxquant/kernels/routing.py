@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant.formats.basis import has_basis, stored_values
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.trees import PyTree
+from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product
 
 # Multiplies `x[*batch, rows, inner]` by `w[*batch, channels, depth]`, and adds a bias.
@@ -19,7 +21,18 @@ PlainProduct = Callable[[jax.Array, Matrices, jax.Array | None, Product], jax.Ar
 NO_GROUP_SIZES = "its tiles cannot follow the group sizes of a ragged product"
 
 
-def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStruct, Matrices]:
+def dtype_in_stored_basis(dtype: np.dtype, product: Product, device: Device) -> np.dtype:
+    """Of the activations that meet a rotated or permuted weight's stored values.
+
+    A GPU would take three launches to scale float32 into 16 bits. bfloat16 has the range already.
+    """
+    stays_narrow = device.platform == "cuda" and dtype == jnp.bfloat16 and not product.compute
+    return dtype if product.transposed or stays_narrow else np.dtype(np.float32)
+
+
+def plain_types(
+    operands: Operands, product: Product, device: Device
+) -> tuple[jax.ShapeDtypeStruct, Matrices]:
     """The types of `x[*batch, rows, inner]`, and of the `[*batch, channels, depth]` it meets."""
     x, w, batch = operands.x, operands.w, operands.batch_shape
     *rows, inner = product.rows_shape(x)[len(batch) :]
@@ -29,7 +42,7 @@ def plain_types(operands: Operands, product: Product) -> tuple[jax.ShapeDtypeStr
 
     dtype = x.dtype
     if isinstance(w, QArray) and has_basis(w):
-        w, dtype = stored_values(w), dtype if product.transposed else jnp.dtype("float32")
+        w, dtype = stored_values(w), dtype_in_stored_basis(dtype, product, device)
     return jax.ShapeDtypeStruct((*batch, math.prod(rows), inner), dtype), jax.tree.map(taken, w)
 
 

@@ -297,7 +297,7 @@ def _trace_body(operands: Operands, types: Operands, spec: Spec, is_one_shard: b
 
     def by_shard(operands: Operands) -> jax.Array:
         multiply = functools.partial(partitioned, _on_one_shard)
-        return run_on_stored(multiply, _with_matrices(operands, spec), spec)
+        return run_on_stored(multiply, _with_matrices(operands, spec), spec, request.device)
 
     return jax.make_jaxpr(by_shard)(operands)
 

@@ -85,6 +85,13 @@ def test_products(rows, depth, fmt, kernel, normal):
     assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q), 2e-3)
 
 
+def test_bfloat16_activations_keep_their_range(kernel, normal):
+    q, x = jq.quantize(normal(192, 75), INT4), (1e30 * normal(2, 192)).astype(jnp.bfloat16)
+    y = jq.matmul(x, q, backend=kernel)
+    assert y.dtype == jnp.bfloat16
+    assert_close(y, f64(x) @ reference.decode(q), 1e-2)
+
+
 def test_a_layer_in_float16_may_pass_its_range_when_rotated(backend, normal):
     q, bias = jq.quantize(normal(64, 8) / 1e5, INT8), normal(8)
     x = (6e4 * reference.input_scales_of(q, 64)[None]).astype(np.float16)
