@@ -132,7 +132,8 @@ def choose(operands: Operands, product: Product, request: Request) -> tuple[str,
     """The back end to run on `request.device`, and why. Raises if one asked for by name cannot."""
     if request.backend == "jnp":
         return "jnp", request.reason
-    device, (x, w) = request.device, plain_types(operands, product, request.device)
+    device = request.device
+    x, w = plain_types(operands, product, device)
     if request.backend != "auto":
         if reason := refusal(request.backend, x, w, product, device):
             is_elsewhere = _platform_of(request.backend) != device.platform

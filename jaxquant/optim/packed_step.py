@@ -70,7 +70,7 @@ def _native(
     leaves: list[Leaf], numbers: jax.Array, seeds: jax.Array, places: Sequence[int]
 ) -> list[Leaf]:
     # Each gradient is multiplied by a 1 that the call before it returns. The leaves then take turns
-    # in one buffer, where XLA would hold all of their float32 gradients at once.
+    # in a few buffers, where XLA would hold all of their float32 gradients at once.
     stepped, one = [], jnp.ones((), jnp.float32)
     for (g, first, second), place in zip(leaves, places, strict=True):
         arrays = g * one, first.codes, first.scales, second.codes, second.scales

@@ -71,10 +71,9 @@ class Activations {
       : chunks(CeilDiv(p.inner(), kChunk)),
         span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks(), kBlockChunks)),
         group_spans(CeilDiv(p.w.group_chunks(), span_chunks)),
-        has_offsets(p.w.offsets.type != Type::kAbsent),
         p_(p),
         order_(order),
-        level_shift_(has_offsets ? 0 : levels.lowered_by - levels.zero),
+        level_shift_(p.w.has_offsets() ? 0 : levels.lowered_by - levels.zero),
         first_(first),
         rows_(rows),
         span_stride_(rows < kLineRows ? rows : (CeilDiv(rows, kLineRows) | 1) * kLineRows),
@@ -116,9 +115,9 @@ class Activations {
   }
 
   int64_t span_stride() const { return span_stride_; }
+  bool has_offsets() const { return p_.w.has_offsets(); }
 
   const int64_t chunks, span_chunks, group_spans;
-  const bool has_offsets;
 
  private:
   static constexpr int64_t kTaskValues = 1 << 15;

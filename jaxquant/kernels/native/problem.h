@@ -55,6 +55,7 @@ struct Weights {
   Values block_scales;  // [stack, blocks]
   const float* centre;  // [stack]
 
+  bool has_offsets() const { return offsets.type != Type::kAbsent; }
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
   int64_t group_chunks() const { return CeilDiv(group, kChunk); }
   int parts() const { return groups > 1 && group < kChunk ? 2 : 1; }  // The groups in a chunk.

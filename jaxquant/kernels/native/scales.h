@@ -64,24 +64,24 @@ class Scales {
   void Decode(int64_t first, int64_t count, float lowered, float* __restrict scale,
               float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
-    if (has_offsets()) Read(w_.offsets, first, count, bias);
+    if (w_.has_offsets()) Read(w_.offsets, first, count, bias);
     for (int64_t i = 0; i < count; ++i) {
       scale[i] *= unit_;
       bias[i] = w_.offsets.type == Type::kByte ? (lowered - bias[i]) * scale[i]
-                : has_offsets()                ? bias[i] + lowered * scale[i]
+                : w_.has_offsets()             ? bias[i] + lowered * scale[i]
                                                : (lowered - zero_) * scale[i];
     }
   }
 
   // What DecodeChannels leaves to its caller.
   Levels Undecoded() const {
-    return has_offsets() ? Levels{0, lowered_by_, 1} : Levels{zero_, lowered_by_, unit_};
+    return w_.has_offsets() ? Levels{0, lowered_by_, 1} : Levels{zero_, lowered_by_, unit_};
   }
 
   // The scales of a panel in their stored order, and the biases if the format has offsets. `out`
   // holds StagingSize() floats.
   std::pair<const float*, const float*> DecodeChannels(int64_t channel, float* out) const {
-    if (!has_offsets()) return {Stage(w_.scales, channel, out), nullptr};
+    if (!w_.has_offsets()) return {Stage(w_.scales, channel, out), nullptr};
     const int64_t count = std::min<int64_t>(w_.channels - channel, kLanes) * w_.groups;
     const int64_t size = StagingSize() / 2;
     FetchAhead(w_.scales, channel);
@@ -97,7 +97,7 @@ class Scales {
     const int64_t groups = w_.groups, stride = groups * sizeof(float);
     const float* scales = Stage(w_.scales, channel, staging);
     const float* offsets =
-        has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
+        w_.has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
     const bool zero_points = w_.offsets.type == Type::kByte;
     const Floats unit = Splat(unit_), zero = Splat(zero_);
     for (int64_t g = 0; g < groups; g += 4) {
@@ -123,8 +123,6 @@ class Scales {
 
  private:
   static constexpr int kSpare = 2 * kLanes;
-
-  bool has_offsets() const { return w_.offsets.type != Type::kAbsent; }
 
   // `values` is the scales or the offsets.
   void Read(const Values& values, int64_t first, int64_t count, float* out) const {

@@ -80,7 +80,7 @@ void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x,
   int64_t parts = (strip.end_chunk - strip.first_chunk) * kParts;
   // Copies, which the stores below cannot change.
   const int64_t stride = x.span_stride(), span_chunks = x.span_chunks, group_spans = x.group_spans;
-  const bool has_offsets = x.has_offsets;
+  const bool has_offsets = x.has_offsets();
   const Span* spans = x.Spans(row, strip.span * kParts);
   const int32_t* starts = x.Starts(row, strip.span * kParts);
   const float* groups[] = {strip.groups[0], strip.groups[1]};
