@@ -18,7 +18,7 @@ BATCH, LENGTH, ROUNDS = 4, 128, 5
 SENTENCES, MASKED_SHARE = 64, 0.15
 
 INT8 = {
-    "int8 per channel": jq.Format("int8"),
+    "int8 per channel": jq.Format("int8", group_size="channel"),
     "int8, groups of 64": jq.Format("int8", group_size=64),
 }
 

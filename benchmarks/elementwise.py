@@ -13,8 +13,8 @@ from jaxquant.examples.measure import median_seconds
 SHAPE = (4096, 4096)
 FORMATS = {
     "Per tensor": jq.Format("int8", group_size="tensor"),
-    "Per channel": jq.Format("int8"),
-    "Per channel, zero points": jq.Format("int8", offset="int"),
+    "Per channel": jq.Format("int8", group_size="channel"),
+    "Per channel, zero points": jq.Format("int8", group_size="channel", offset="int"),
     "Groups of 64": jq.Format("int8", group_size=64),
 }
 # Each with the float32 function that it is compared to.

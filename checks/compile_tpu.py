@@ -57,7 +57,11 @@ class Variant:
         return x, jax.eval_shape(lambda w: jq.quantize(w, self.format), w), bias
 
 
-INT4, NF4, INT8 = Format("int4", group_size=128), Format("nf4", double_quant=True), Format("int8")
+INT4, NF4, INT8 = (
+    Format("int4", group_size=128),
+    Format("nf4", double_quant=True),
+    Format("int8", group_size="channel"),
+)
 ZERO = Format("int4", group_size=64, offset="int", scale_dtype="bfloat16")
 OFFSET = Format("int4", group_size=32, offset="float", scale_dtype="float16")
 RAGGED = (1100, 331)

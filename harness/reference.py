@@ -51,7 +51,7 @@ FORMATS = [
     Format("nf4"),
     Format("nf4", double_quant=256),
     Format("nf4", group_size="channel", scale_dtype="bfloat16", double_quant=True),
-    Format("int8"),
+    Format("int8", group_size="channel"),
     Format("int8", group_size=64, offset="float", double_quant=True),
     Format("int8", group_size="tensor", offset="int"),
 ]

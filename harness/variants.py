@@ -15,7 +15,7 @@ from jaxquant import Format
 
 INT4 = Format("int4", group_size=128)
 NF4 = Format("nf4", double_quant=True)
-INT8 = Format("int8")
+INT8 = Format("int8", group_size="channel")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -101,8 +101,7 @@ _E2M1 = _with_sign_bit(0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _BNB_FP4 = _with_sign_bit(*(float(np.float32(v / 12)) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 
 ELEMENTS = {
-    **{f"int{bits}": Element(bits) for bits in range(2, 8)},
-    "int8": Element(8, group_size="channel"),
+    **{f"int{bits}": Element(bits) for bits in range(2, 9)},
     "nf4": Element(4, table=_NF4),
     "fp4_e2m1": Element(4, table=_E2M1),
     "fp4_bnb": Element(4, table=_BNB_FP4),

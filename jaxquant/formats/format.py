@@ -27,7 +27,7 @@ class Format:
         `"fp8_e5m2"`, `"mxfp4"`, `"mxfp8"`, `"nvfp4"`, or a tuple of 16 values.
       group_size: how many consecutive weights share a scale: a number, `"channel"` (the whole
         quantized axis) or `"tensor"` (the whole matrix). By default the standard's for MX and
-        NVFP4, `"channel"` at 8 bits, and else 64.
+        NVFP4, `"channel"` for FP8, and else 64.
       offset: `None` for a symmetric range, `"int"` for a zero point per group, or `"float"` for
         a float added per group, as in GGUF. Integer elements only.
       scale_dtype: float32, bfloat16 or float16, which also hold float offsets and the block scales

@@ -74,7 +74,7 @@ def _check_8_bit_weight(layer: str, tensors: dict[str, Tensor]) -> Unread:
     absmax = unread.take_scales(tensors, f"{layer}.SCB", (outputs,))
     if (order := tensors.pop(f"{layer}.weight_format", None)) and order.read().any():
         raise ValueError("its codes are in a GPU's tiled order. Save it again with bitsandbytes.")
-    fmt, dtype = Format("int8"), np.dtype(np.float16)
+    fmt, dtype = Format("int8", group_size="channel"), np.dtype(np.float16)
 
     def load() -> QArray:
         scales = absmax.read().astype(np.float32)[:, None] / 127

@@ -66,7 +66,7 @@ def load_pretrained(
       >>> weights["model.layers.0.mlp.up_proj.weight"].format
       Format('nf4', group_size=64)
       >>> weights["model.embed_tokens.weight"].format
-      Format('int8', group_size='channel')
+      Format('int8', group_size=64)
     """
     check_method(method, UNCALIBRATED_METHODS)
     if format is None and method != "absmax":

@@ -12,7 +12,8 @@ def test_defaults():
         "int4", group_size=64, offset=None, scale_dtype="float32", double_quant=False
     )
     assert Format("nf4").group_size == 64
-    assert Format("int8").group_size == Format("fp8_e5m2").group_size == "channel"
+    assert Format("int8").group_size == 64
+    assert Format("fp8_e5m2").group_size == "channel"
     assert Format("mxfp8") == Format("mxfp8", group_size=32, scale_dtype="float8_e8m0fnu")
     assert Format("nvfp4") == Format("nvfp4", group_size=16, scale_dtype="float8_e4m3fn")
 

@@ -41,7 +41,7 @@ def lowered_for_tpu(fn, *args):
         (Format("int4", group_size=512), 3, 2500, 40, None, "sums"),
         (Format("int4", group_size=96, offset="int"), 9, 2100, 40, None, "weights"),
         (Format("nf4", group_size=32), 520, 1100, 40, None, "weights"),
-        (Format("int8"), 40, 1100, 600, None, "sums"),
+        (Format("int8", group_size="channel"), 40, 1100, 600, None, "sums"),
         (Format("int4", group_size=256, offset="float"), 130, 1100, 520, "int8", "sums"),
     ],
     ids=str,
@@ -78,14 +78,19 @@ def test_the_epilogue_runs_once_after_the_last_block(dtype, tolerance, interpret
 
 
 def test_a_mapped_weight(interpreted, normal):
-    x, q = normal(3, 130), jq.quantize(normal(2, 130, 24), Format("int8", double_quant=5))
+    x, q = (
+        normal(3, 130),
+        jq.quantize(normal(2, 130, 24), Format("int8", group_size="channel", double_quant=5)),
+    )
     assert_close(jax.vmap(matmul, (None, 0))(x, q), f64(x) @ reference.decode(q))
 
 
 def test_every_double_quantized_scale():
     from jaxquant.kernels.pallas_tpu.scales import scales_and_shifts
 
-    q = jq.quantize(np.ones((1, 32, 256), np.float32), Format("int8", double_quant=True))
+    q = jq.quantize(
+        np.ones((1, 32, 256), np.float32), Format("int8", group_size="channel", double_quant=True)
+    )
     leaves = [q.codes, np.arange(256, dtype=np.uint8).reshape(1, 256, 1), [[1.0]], [[0.0]]]
     q = jax.tree.unflatten(jax.tree.structure(q), map(jnp.asarray, leaves))
     np.testing.assert_allclose(scales_and_shifts(q)[0].ravel(), reference.TREE, rtol=3e-7)

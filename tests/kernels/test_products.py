@@ -103,7 +103,7 @@ def test_a_short_last_group_does_not_take_its_neighbours_nan(element, rows, back
         *FORMATS[1:4],
         Format("nf4", double_quant=True),
         Format("int6", group_size=16),
-        Format("int8"),
+        Format("int8", group_size="channel"),
     ],
     ids=str,
 )

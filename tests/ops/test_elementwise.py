@@ -14,9 +14,9 @@ from harness.programs import moved_bytes, temporary_bytes
 from harness.reference import assert_close, decode, f64, scale_per_weight
 from jaxquant import Format
 
-CHANNEL = Format("int8")
+CHANNEL = Format("int8", group_size="channel")
 TENSOR = Format("int8", group_size="tensor")
-ZERO = Format("int8", offset="int")
+ZERO = Format("int8", group_size="channel", offset="int")
 TENSOR_ZERO = Format("int8", group_size="tensor", offset="int")
 GROUPS = Format("int8", group_size=32, scale_dtype="bfloat16")
 OFFSET = Format("int8", group_size=20, offset="float", scale_dtype="float16", double_quant=4)

@@ -21,7 +21,7 @@ WRITABLE = [
     jq.Format("int4", group_size=128),
     jq.Format("int4", group_size=16, offset="int", scale_dtype="bfloat16"),
     jq.Format("int5", group_size="channel", offset="int"),
-    jq.Format("int8"),
+    jq.Format("int8", group_size="channel"),
     jq.Format("int8", group_size="tensor", offset="int"),
     *(jq.Format("fp8_e4m3", group_size=size) for size in ("tensor", "channel", 32)),
     *map(jq.Format, ("mxfp4", "mxfp8", "nvfp4")),

@@ -24,7 +24,7 @@ FORMATS = [
     Format("int4", group_size=32, offset="float"),
     Format("fp8_e4m3"),
     Format("int6", group_size=16),
-    Format("int8", scale_dtype="bfloat16"),
+    Format("int8", group_size="channel", scale_dtype="bfloat16"),
 ]
 B, T, H, D = 2, 12, 3, 64
 
@@ -314,7 +314,9 @@ def test_a_16_bit_cache_that_is_widened_for_attention(normal):
 
 
 @pytest.mark.parametrize("junk", [1e30, -3.4e38])
-@pytest.mark.parametrize("fmt", [*FORMATS[:4], Format("int8"), Format("int4")], ids=str)
+@pytest.mark.parametrize(
+    "fmt", [*FORMATS[:4], Format("int8", group_size="channel"), Format("int4")], ids=str
+)
 @pytest.mark.sweep
 def test_rows_that_are_masked_out_change_nothing(fmt, junk, backend, normal):
     step = jax.jit(jq.quantized(make_step(READS["repeat"]), state_argnums=0, backend=backend))
