@@ -13,12 +13,12 @@ from jaxquant.formats.basis import has_basis
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.io import checksums, safetensors_file, structure
 from jaxquant.io.errors import naming
-from jaxquant.io.like import fit
+from jaxquant.io.like import fit, tie
 from jaxquant.io.placement import place
 from jaxquant.io.tensor import Tensor
 
 _METADATA_KEY = "jaxquant"
-_VERSION = 2
+_VERSION = 3
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -28,6 +28,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
       path: the file, in a folder that exists.
       tree: any pytree of QArrays, arrays, PRNG keys, numbers and strings. Leaves that are code,
         such as an Equinox module's activation, are left out, and `load` takes them from `like`.
+        An NNX variable or module that is in several places is stored once, and comes back tied.
 
     Example:
       >>> jq.save("model.safetensors", {"w": jq.quantize(jnp.ones((64, 8)), "nf4"), "step": 7})
@@ -45,15 +46,17 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         return name
 
     with naming(f"Cannot save {path}"):
-        described = structure.describe(tree, store)
-        contents = {"version": _least_version(tree), "tree": described}
+        described, is_shared = structure.describe(tree, store)
+        contents = {"version": _least_version(tree, is_shared), "tree": described}
         contents["checksums"] = checksums.describe(described, arrays)
         text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
         safetensors_file.write(path, arrays, {_METADATA_KEY: text})
 
 
-def _least_version(tree: Any) -> int:
-    """A reader of version 1 knows no rotated or permuted array. It can read every other file."""
+def _least_version(tree: Any, is_shared: bool) -> int:
+    """Version 2 added rotated and permuted arrays, and version 3 shared nodes."""
+    if is_shared:
+        return 3
     leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
     return 2 if any(map(has_basis, leaves)) else 1
 
@@ -79,7 +82,9 @@ def load(path: str | os.PathLike[str], *, like: Any = None, shardings: Any = Non
     """
     with Path(path).open("rb") as file, naming(f"Cannot load {path}"):
         saved = parse(*safetensors_file.read_header(file))
-        return place(structure.plain(saved) if like is None else fit(saved, like), shardings)
+        if like is None:
+            return place(structure.plain(saved), shardings)
+        return tie(place(fit(saved, like), shardings), saved, like)
 
 
 def is_checkpoint(metadata: dict[str, str]) -> bool:

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import DictKey
 
 from jaxquant.formats.qarray import is_qarray, stack_ndim
 from jaxquant.io.errors import at, type_name
 from jaxquant.io.leaves import Omitted, is_code, is_scalar
-from jaxquant.io.structure import Branch, split
+from jaxquant.io.structure import Branch, has_identity, split
 
 
 def fit(saved: Any, like: Any, path: tuple[Any, ...] = ()) -> Any:
@@ -30,6 +31,39 @@ def fit(saved: Any, like: Any, path: tuple[Any, ...] = ()) -> Any:
             raise _mismatch(path, f"{name}={value!r}", f"{name}={other!r}")
     items = wanted.children.items()
     return treedef.unflatten(fit(saved.children[k], v, (*path, DictKey(k))) for k, v in items)
+
+
+def tie(loaded: Any, saved: Any, like: Any) -> Any:
+    """Makes one node again of each that the file shares, since JAX builds one for each place.
+
+    Those that only `like` shares are tied if their values are equal, so no value is lost.
+    """
+    by_saved: dict[int, Any] = {}
+    by_like: dict[int, Any] = {}
+
+    def visit(node: Any, saved: Any, like: Any) -> Any:
+        if id(saved) in by_saved:
+            return by_saved[id(saved)]
+        level, like_level = split(node), split(like)
+        if level is None or like_level is None:
+            return node
+        (branch, treedef), wanted = level, like_level[0].children
+        items = branch.children.items()
+        node = treedef.unflatten([visit(v, saved.children[k], wanted[k]) for k, v in items])
+        if has_identity(like):
+            first = by_like.setdefault(id(like), node)
+            node = first if first is node or _are_equal(first, node) else node
+        by_saved[id(saved)] = node
+        return node
+
+    return visit(loaded, saved, like)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if jax.tree.structure(a) != jax.tree.structure(b):
+        return False
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return all(x is y or np.all(x == y) for x, y in pairs)
 
 
 def _leaves_match(saved: Any, like: Any) -> bool:

@@ -26,10 +26,16 @@ def place(tree: Any, shardings: Any) -> Any:
                 with naming(at(path)):
                     target.shard_shape(leaf.shape)
 
+    loaded: dict[tuple[int, Sharding | None], Any] = {}  # A shared leaf is read once.
+
     def load(named: tuple[Any, Any], target: Sharding | None) -> Any:
         path, leaf = named
-        with naming(at(path)):
-            return leaf.load(target) if isinstance(leaf, Tensor | Key) else leaf
+        if not isinstance(leaf, Tensor | Key):
+            return leaf
+        if (id(leaf), target) not in loaded:
+            with naming(at(path)):
+                loaded[id(leaf), target] = leaf.load(target)
+        return loaded[id(leaf), target]
 
     return structure.unflatten(map(load, leaves, targets))
 

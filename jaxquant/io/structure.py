@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import Path, path_name
 from jaxquant.io.errors import at, naming
 from jaxquant.io.leaves import Omitted, Record, describe_leaf, parse_leaf
 from jaxquant.io.tensor import Tensor
@@ -44,36 +45,66 @@ def split(node: Any) -> tuple[Branch, Any] | None:
     return Branch(kind, children, _static_fields(node)), treedef
 
 
-def describe(node: Any, store: Callable[[str, Any], str], path: tuple[Any, ...] = ()) -> Record:
-    """The record of `node`. Its arrays go to `store(name, array)`."""
-    with naming(at(path)):
-        if (level := split(node)) is None:
-            return describe_leaf(node, lambda a, suffix: store(path_name(path) + suffix, a))
-        branch, _ = level
-        record: Record = {"type": branch.kind}
-        if branch.kind == "dict":
-            record["keys"] = [_key_to_json(key) for key in branch.children]
-    if branch.static:
-        record["static"] = branch.static
-    if branch.kind != "none":
-        items = branch.children.items()
-        record["children"] = [describe(child, store, (*path, DictKey(k))) for k, child in items]
-    return record
+def has_identity(node: Any) -> bool:
+    """Whether `node` can change in place, so that it matters which places hold the same one."""
+    nnx = sys.modules.get("flax.nnx")  # Without it, there can be none.
+    return nnx is not None and isinstance(node, nnx.Variable | nnx.Module | nnx.Rngs)
 
 
-def parse(record: Record, take: Callable[[str], Tensor], path: tuple[Any, ...] = ()) -> Any:
-    """A `Branch` of `Branch`es and unread leaves."""
-    with naming(at(path)):
-        kind = record["type"]
-        if kind not in ("dict", "list", "tuple", "none"):
-            return parse_leaf(record, take)
-        records = [] if kind == "none" else record["children"]
-        keys = map(_key_from_json, record["keys"]) if kind == "dict" else range(len(records))
-        by_key, static = dict(zip(keys, records, strict=False)), dict(record.get("static", {}))
-        if len(by_key) != len(records):
-            raise ValueError("the metadata does not give each child a key of its own.")
-    children = {key: parse(child, take, (*path, DictKey(key))) for key, child in by_key.items()}
-    return Branch(kind, children, static)
+def describe(tree: Any, store: Callable[[str, Any], str]) -> tuple[Record, bool]:
+    """The record of `tree`, and whether it shares a node. Arrays go to `store(name, array)`."""
+    # By id, with the node, so that no later one can get that id.
+    first_places: dict[int, tuple[Any, Path]] = {}
+    is_shared = False
+
+    def visit(node: Any, path: Path) -> Record:
+        nonlocal is_shared
+        if has_identity(node):
+            _, first = first_places.setdefault(id(node), (node, path))
+            if first != path:
+                is_shared = True
+                return {"type": "shared", "path": [_key_to_json(_key(entry)) for entry in first]}
+        with naming(at(path)):
+            if (level := split(node)) is None:
+                return describe_leaf(node, lambda a, suffix: store(path_name(path) + suffix, a))
+            branch, _ = level
+            record: Record = {"type": branch.kind}
+            if branch.kind == "dict":
+                record["keys"] = [_key_to_json(key) for key in branch.children]
+        if branch.static:
+            record["static"] = branch.static
+        if branch.kind != "none":
+            items = branch.children.items()
+            record["children"] = [visit(child, (*path, DictKey(key))) for key, child in items]
+        return record
+
+    return visit(tree, ()), is_shared
+
+
+def parse(tree: Record, take: Callable[[str], Tensor]) -> Any:
+    """A `Branch` of `Branch`es and unread leaves. A shared node is one `Branch` in each place."""
+    finished: dict[Path, Branch] = {}
+
+    def visit(record: Record, path: Path) -> Any:
+        with naming(at(path)):
+            kind = record["type"]
+            if kind == "shared":
+                first = tuple(DictKey(_key_from_json(key)) for key in record["path"])
+                if first not in finished:
+                    raise ValueError(f"it shares the node {at(first)}, but none comes before it.")
+                return finished[first]
+            if kind not in ("dict", "list", "tuple", "none"):
+                return parse_leaf(record, take)
+            records = [] if kind == "none" else record["children"]
+            keys = map(_key_from_json, record["keys"]) if kind == "dict" else range(len(records))
+            by_key, static = dict(zip(keys, records, strict=False)), dict(record.get("static", {}))
+            if len(by_key) != len(records):
+                raise ValueError("the metadata does not give each child a key of its own.")
+        children = {key: visit(child, (*path, DictKey(key))) for key, child in by_key.items()}
+        finished[path] = Branch(kind, children, static)
+        return finished[path]
+
+    return visit(tree, ())
 
 
 def plain(saved: Any) -> Any:

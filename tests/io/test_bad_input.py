@@ -79,8 +79,9 @@ def test_a_foreign_file(content, message, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (("file", "version", 3), "format version 3.*Upgrade"),
+        (("file", "version", 4), "format version 4.*Upgrade"),
         (("file", "version", "1"), "not a format version"),
+        (("bias", "type", "shared"), "at 'bias': 'path' is missing"),
         (("file", "tree", None), "'tree' is missing"),
         (("layer", "keys", []), "'layer'.*key"),
         (("bias", "shape", [2**40]), r"'bias'.*says float32\[1099511627776\].*float32\[300\]"),

@@ -120,9 +120,7 @@ def test_an_equinox_module(round_trip, normal):
     assert_identical(round_trip(model, like=like), model)
 
 
-def test_nnx_state(round_trip):
-    nnx = pytest.importorskip("flax.nnx")
-
+def test_nnx_state(round_trip, nnx):
     def make(seed):
         rngs = nnx.Rngs(seed)
         return nnx.state(nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
@@ -131,6 +129,55 @@ def test_nnx_state(round_trip):
     assert_identical(round_trip(state, like=jax.eval_shape(lambda: make(1))), state)
     plain = round_trip(state)["layers"][0]["kernel"]["value"]
     np.testing.assert_array_equal(plain, state["layers"][0]["kernel"][...])
+
+
+@pytest.fixture
+def nnx(allow_rank_promotion):
+    return pytest.importorskip("flax.nnx")
+
+
+def tied_layers(nnx, seed):
+    """The first two share a kernel, and the third is the second."""
+    first, second = (nnx.Linear(64, 64, rngs=nnx.Rngs(seed + i)) for i in range(2))
+    second.kernel = first.kernel
+    return nnx.Sequential(first, second, second)
+
+
+@pytest.mark.parametrize("kind", ["model", "nnx.eval_shape", "jax.eval_shape"])
+def test_what_nnx_shares_is_stored_once_and_comes_back_tied(kind, nnx, round_trip, path, normal):
+    model, make = tied_layers(nnx, 0), functools.partial(tied_layers, nnx, 5)
+    abstract = {"nnx.eval_shape": nnx.eval_shape, "jax.eval_shape": jax.eval_shape}
+    got = round_trip(model, like=abstract[kind](make) if kind in abstract else make())
+    assert sorted(a.shape for a in safetensors.numpy.load_file(path).values()) == [
+        (64,),
+        (64,),
+        (64, 64),
+    ]
+    assert got.layers[0].kernel is got.layers[1].kernel
+    assert got.layers[1] is got.layers[2]
+    x = normal(2, 64)
+    gradient = nnx.grad(lambda m: m(x).sum())
+    assert_identical(gradient(got), gradient(model))
+
+
+def test_a_shared_qarray_is_read_once_without_like(nnx, round_trip, normal):
+    shared = nnx.Param(q := jq.quantize(normal(64, 8), "int4"))
+    got = round_trip({"a": shared, "b": [shared]})
+    assert_identical(got, {"a": {"value": q}, "b": [{"value": q}]})
+    assert got["a"]["value"].codes is got["b"][0]["value"].codes
+
+
+@pytest.mark.parametrize("second", [1.0, 2.0])
+def test_copies_in_a_file_are_tied_as_in_like_only_if_equal(second, nnx, round_trip):
+    like = [nnx.Param(jnp.zeros(2))] * 2
+    got = round_trip([nnx.Param(jnp.ones(2)), nnx.Param(jnp.full(2, second))], like=like)
+    assert (got[0] is got[1]) == (second == 1)
+    np.testing.assert_array_equal([got[0][...], got[1][...]], [[1, 1], [second, second]])
+
+
+def test_a_committed_file_with_a_shared_node():
+    got = io.load(DATA / "version3" / "shared.safetensors")
+    assert_identical(got, {"a": {"value": jnp.arange(3)}, "b": [{"value": jnp.arange(3)}]})
 
 
 def test_three_steps_save_load_and_three_more_are_six_steps(round_trip, normal):
