@@ -13,7 +13,7 @@ from jaxquant.examples import checkpoint, gguf_tokenizer, source
 from jaxquant.formats.format import Format, has_byte_scales
 from jaxquant.io import gguf_metadata, names, pretrained, pretrained_writer
 from jaxquant.io.folder import directory_of
-from jaxquant.io.new_folder import check_replaceable, new_folder, write_json
+from jaxquant.io.new_folder import new_folder, write_json, written_files
 
 _LEAST_SHARD_BYTES = 1 << 24
 
@@ -21,7 +21,7 @@ _LEAST_SHARD_BYTES = 1 << 24
 def check_output(path: Path, output: Path) -> None:
     if path.resolve().is_relative_to(output.resolve()):
         raise ValueError(f"{output} is or holds the input. Name another folder for the output.")
-    check_replaceable(output)
+    written_files(output)
 
 
 def quantize(

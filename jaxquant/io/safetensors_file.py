@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from jaxquant.io.replacing import copy_permissions, scratch_folder
 from jaxquant.io.tensor import Tensor
 
 METADATA = "__metadata__"
@@ -51,15 +51,13 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot save {path}: it exists, and is not a regular file.")
     try:
-        with tempfile.TemporaryDirectory(prefix=".jaxquant-", dir=target.parent) as folder:
-            draft = Path(folder, "partial")
-            # The library makes its files private. Keep the old mode, or else the umask's.
-            draft.touch()
-            mode = (target if target.exists() else draft).stat().st_mode
+        with scratch_folder(target.parent) as scratch:
+            draft, ordinary = scratch / "partial", scratch / "ordinary"
+            ordinary.touch()  # It has the umask's mode, while the library makes its files private.
             safetensors.numpy.save_file(arrays, draft, metadata)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.chmod(mode)
+            copy_permissions(target if target.exists() else ordinary, draft)
             draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
