@@ -11,11 +11,12 @@ from typing import Any, Literal, cast
 import jax
 
 from jaxquant import compat
-from jaxquant.formats.qarray import PermutedQArray, RotatedQArray, is_qarray
+from jaxquant.formats.basis import has_basis
+from jaxquant.formats.qarray import PermutedQArray, QArray, RotatedQArray, is_qarray
 from jaxquant.kernels import trial, winners
 from jaxquant.kernels.basis import run_on_stored
 from jaxquant.kernels.device import ASSUMED, Device
-from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
+from jaxquant.kernels.interface import Backend, Epilogue, Matrices, Operands, Product
 from jaxquant.kernels.routing import plain_types
 
 # Each back end's module, and the platform that it is confined to.
@@ -150,7 +151,11 @@ def choose(operands: Operands, product: Product, request: Request) -> tuple[str,
         return "jnp", f"{name} would copy out every patch of the image"
     if w.size > operands.w.size:
         return "jnp", f"{name} would copy out more matrices than the stack holds"
-    if reason := trial.failure(load(name), name, x, w, product, device):
+    bias = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands.bias)
+    if isinstance(operands.w, QArray) and has_basis(operands.w):  # XLA applies its epilogue.
+        bias, product = None, dataclasses.replace(product, epilogue=Epilogue())
+    types = Operands(cast(jax.Array, x), w, bias)
+    if reason := trial.failure(load(name), name, types, product, device):
         return "jnp", f"{name} cannot run: {reason}"
     return name, why
 

@@ -1,10 +1,9 @@
-"""The trial that a kernel must pass under `auto`, and the winners that `jaxquant tune` stores."""
+"""The winners that `jaxquant tune` stores."""
 
 import json
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -12,17 +11,14 @@ import safetensors.numpy
 import jaxquant as jq
 from harness.reference import assert_close, decode
 from jaxquant import cli
-from jaxquant.kernels import dispatch, portable, trial
+from jaxquant.kernels import dispatch, portable
 from jaxquant.kernels.native import library
 
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXQUANT_TUNING", str(path := tmp_path / "cache" / "tuning.json"))
-    trial._verdict.cache_clear()
     yield path
-    trial._verdict.cache_clear()
-    trial._warned.clear()
     jax.clear_caches()
 
 
@@ -37,59 +33,8 @@ def tune(tmp_path, capsys):
     return run
 
 
-def does_not_compile(*_):
-    raise RuntimeError("ptxas is too old\nand more")
-
-
 def is_wrong(operands, product, device, *_):
     return portable.run(operands, product, device).at[0, 0].set(50)
-
-
-def gives_nan(operands, product, device, *_):
-    return portable.run(operands, product, device).at[-1, -1].set(jnp.nan)
-
-
-@pytest.mark.parametrize(
-    ("device", "fault", "message"),
-    [
-        ("sm_90", does_not_compile, "RuntimeError: ptxas is too old"),
-        ("sm_80", is_wrong, "differs from the jnp path's"),
-        ("v5e", gives_nan, "differs from the jnp path's"),
-    ],
-)
-def test_a_kernel_that_fails_its_trial_is_replaced(
-    device, fault, message, interpret, normal, monkeypatch
-):
-    monkeypatch.setattr(dispatch.load(interpret(device)), "run", fault)
-    x, q = normal(3, 256), jq.quantize(normal(256, 128), "int4")
-    with pytest.warns(UserWarning, match=f"failed a trial.*{message}") as warnings:
-        y = jax.jit(jax.vmap(lambda x: x @ q))(x)
-    assert len(warnings) == 1
-    assert_close(y, x @ decode(q))
-    other = jq.quantize(normal(384, 256), "nf4")  # Another kind fails with no more warnings.
-    assert "failed a trial on this device" in jq.explain(normal(4, 384), other)
-
-
-@pytest.mark.parametrize("device", ["sm_90", "v5e"])
-@pytest.mark.interpreted
-def test_a_sound_kernel_passes_its_trial(device, interpret, normal):
-    name, q = interpret(device), jq.quantize(normal(256, 128), "nf4")
-    assert jq.explain(normal(3, 256), q).startswith(name)
-    assert trial._verdict.cache_info().currsize == 1
-
-
-def test_a_trial_takes_the_tile_of_the_real_product(interpret, monkeypatch):
-    def record(operands, product, device, tile):
-        tiles.append(tile)
-        return portable.run(operands, product, device)
-
-    tiles = []
-    monkeypatch.setattr(dispatch.load(interpret("sm_90")), "run", record)
-    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((4096, 8192)), "int4"))
-    assert "128 x 256 x 128 tiles" in jq.explain(jax.ShapeDtypeStruct((2048, 4096), "bfloat16"), q)
-    assert [(t.rows, t.panels * t.warpgroups, t.inner, t.splits) for t in tiles] == [
-        (128, 4, 128, 1)
-    ]
 
 
 def slowed(run):

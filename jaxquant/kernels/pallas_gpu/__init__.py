@@ -12,8 +12,10 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.kernels import winners
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product, group_refusal
+from jaxquant.kernels.miniature import Miniature
 from jaxquant.kernels.pallas_gpu.launch import launch
 from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, Tile, make_plan, usual_tile
+from jaxquant.kernels.pallas_gpu.shrink import shrink
 from jaxquant.kernels.pallas_gpu.weights import PlaneWeights, UnalignedWeights, source_of
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
@@ -71,17 +73,20 @@ def other_tiles(x: Any, w: Matrices, product: Product, device: Device) -> dict[s
     return {name: tile for name, tile in by_plan.values() if name}
 
 
-def trial_tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
-    """Makes a small product take this one's path. By itself it would get a narrow, split tile."""
-    plan = _plan(x, w, product, device)
-    stages = min(plan.stages, 2)  # Fewer than a trial has steps, so that they are used again.
-    return Tile(plan.rows, plan.panels, plan.warpgroups, plan.inner, stages, min(plan.splits, 2))
+def miniature(x: Any, q: QArray, product: Product, device: Device) -> Miniature:
+    tile = _tile(x, q, product, device)
+    return shrink(x.shape[-2], q, make_plan(x, q, product, device, tile), tile)
+
+
+def _tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
+    """The one that `jaxquant tune` found fastest, or else the usual one."""
+    tuned = winners.find(x, w, product, device)
+    tile = other_tiles(x, w, product, device).get(tuned.tile) if tuned and tuned.tile else None
+    return tile or usual_tile(x, w, product, device)
 
 
 def _plan(x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None) -> Plan:
-    if tile is None and (tuned := winners.find(x, w, product, device)) and tuned.tile:
-        tile = other_tiles(x, w, product, device).get(tuned.tile)
-    return make_plan(x, w, product, device, tile)
+    return make_plan(x, w, product, device, tile or _tile(x, w, product, device))
 
 
 def takes_rotation(operands: Operands, product: Product) -> bool:
@@ -91,7 +96,7 @@ def takes_rotation(operands: Operands, product: Product) -> bool:
 def run(
     operands: Operands, product: Product, device: Device, tile: Tile | None = None
 ) -> jax.Array:
-    """`tile` replaces the table's, for tuning."""
+    """`tile` replaces the table's, for tuning or a trial."""
 
     def multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
         if w.dtype == jnp.int8:

@@ -50,6 +50,7 @@ class Tile:
     inner: int  # The most that one step of the pipeline loads.
     stages: int  # The most steps in flight.
     splits: int | None = None  # Blocks that share the inner axis. None fills the GPU.
+    steps_per_split: int | None = None  # Replaces `splits`, and can leave the last split short.
 
 
 # The first tile that holds all the rows is taken, or else the last. `make gpu-check` sweeps others.
@@ -171,7 +172,9 @@ def make_plan(
     stages = min(stages, (shared_bytes - scratch_bytes) // stage_bytes)
 
     tiles = math.prod(batch) * -(-rows // tile.rows) * -(-product.outer(w) // (panels * PANEL))
-    if tile.splits is None:
+    if tile.steps_per_split is not None:
+        steps_per_split = tile.steps_per_split
+    elif tile.splits is None:
         per_core = min(shared_bytes // (stages * stage_bytes + scratch_bytes), 4 // tile.warpgroups)
         splits = max(1, min(per_core * device.cores // tiles, steps // _STEPS_OF_A_GOOD_SPLIT))
         steps_per_split = -(-steps // splits)

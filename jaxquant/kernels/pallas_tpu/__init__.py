@@ -9,10 +9,12 @@ from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import QArray
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product, group_refusal
+from jaxquant.kernels.miniature import Miniature
 from jaxquant.kernels.pallas_tpu.launch import launch
 from jaxquant.kernels.pallas_tpu.layout import interleaves_matrices
 from jaxquant.kernels.pallas_tpu.operands import prepare
-from jaxquant.kernels.pallas_tpu.plan import plan_for
+from jaxquant.kernels.pallas_tpu.plan import Tile, plan_for
+from jaxquant.kernels.pallas_tpu.shrink import shrink
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
 _GENERATIONS = (5, 6)
@@ -42,13 +44,21 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
     return f"MXU blocks of {blocks}, scaling the {'sums' if plan.scales_sums else 'weights'}"
 
 
+def miniature(x: Any, q: QArray, product: Product, device: Device) -> Miniature:
+    return shrink(x.shape[-2], q, plan_for(x, q, product, device))
+
+
 def takes_rotation(operands: Operands, product: Product) -> bool:
     return False
 
 
-def run(operands: Operands, product: Product, device: Device) -> jax.Array:
+def run(
+    operands: Operands, product: Product, device: Device, tile: Tile | None = None
+) -> jax.Array:
+    """`tile` replaces the usual one, for a trial."""
+
     def multiply(x: jax.Array, q: Any, bias: jax.Array | None, product: Product) -> jax.Array:
-        plan = plan_for(x, q, product, device)
+        plan = plan_for(x, q, product, device, tile)
         prepared = prepare(x, q, bias, plan)
         y = launch(prepared, product.outer(q), plan, product.epilogue, device.interpreted)
         return y.reshape(*x.shape[:-1], -1)

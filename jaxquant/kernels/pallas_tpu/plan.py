@@ -21,6 +21,16 @@ _ONE_PASS = (None, "default", "bfloat16", "BF16_BF16_F32")
 
 
 @dataclasses.dataclass(frozen=True)
+class Tile:
+    """The part of a `Plan` that follows from the weight's size and the number of rows."""
+
+    rows: int
+    depth: int
+    channels: int
+    channels_in_lanes: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     element: Element
     transposed: bool
@@ -51,37 +61,48 @@ class Plan:
         return self.depth if self.transposed else self.channels
 
 
-def plan_for(x: Any, q: QArray, product: Product, device: Device) -> Plan:
-    element, rows = element_of(q.format), x.shape[-2]
+def plan_for(x: Any, q: QArray, product: Product, device: Device, tile: Tile | None = None) -> Plan:
+    """`tile` replaces the usual one."""
+    element, rows, group = element_of(q.format), x.shape[-2], partial_group(q)
     dtype, precision = _arithmetic(x.dtype, product, device)
-    is_few = rows <= _FEW_ROWS
-    group = partial_group(q)
-
-    # The compiler unrolls a block, so these bound its time as well as the VMEM in use.
-    if precision == lax.Precision.HIGHEST or (dtype == jnp.int8 and group and not is_few):
-        most_rows, most_depth, most_channels = 128, 1024, 512
-    elif is_few:  # A megabyte of codes outweighs the fixed cost of a step.
-        most_rows, most_depth, most_channels = _FEW_ROWS, 2048, 4096 // element.bits
-    else:  # A faster MXU needs more use from each block of x that it reads.
-        most_rows, most_depth, most_channels = 512, 1024, 1024 if device.generation > 5 else 512
-
-    depth = _block(padded_depth_of(q), most_depth, LANES * weights_per_word(element.bits))
-    run = math.gcd(group or depth, depth)
+    tile = tile or _usual_tile(rows, q, dtype, precision, device)
+    run = math.gcd(group or tile.depth, tile.depth)
     # Scaling sums costs a multiplication for each row and run, not for each weight.
     has_few_sums = not group or 8 * round_up(rows, SUBLANES) <= run
     is_plain = q.offsets is None and not product.transposed
-    register_rows = SUBLANES if rows <= SUBLANES else SUBLANES * 4 // dtype.itemsize
     return Plan(
         element=element,
         transposed=product.transposed,
         dtype=dtype,
         precision=precision,
-        rows=_block(rows, most_rows, register_rows),
-        depth=depth,
-        channels=_block(q.shape[-2], most_channels, LANES),
+        rows=tile.rows,
+        depth=tile.depth,
+        channels=tile.channels,
         run=run,
         scales_sums=dtype == jnp.int8 or (is_plain and has_few_sums),
-        keeps_stored_order=element.bits == 4 and is_few and not product.transposed,
+        keeps_stored_order=element.bits == 4 and rows <= _FEW_ROWS and not product.transposed,
+        channels_in_lanes=tile.channels_in_lanes,
+    )
+
+
+def _usual_tile(
+    rows: int, q: QArray, dtype: np.dtype, precision: lax.Precision, device: Device
+) -> Tile:
+    bits, is_few = element_of(q.format).bits, rows <= _FEW_ROWS
+    # The compiler unrolls a block, so these bound its time as well as the VMEM in use.
+    if precision == lax.Precision.HIGHEST or (
+        dtype == jnp.int8 and partial_group(q) and not is_few
+    ):
+        most_rows, most_depth, most_channels = 128, 1024, 512
+    elif is_few:  # A megabyte of codes outweighs the fixed cost of a step.
+        most_rows, most_depth, most_channels = _FEW_ROWS, 2048, 4096 // bits
+    else:  # A faster MXU needs more use from each block of x that it reads.
+        most_rows, most_depth, most_channels = 512, 1024, 1024 if device.generation > 5 else 512
+    register_rows = SUBLANES if rows <= SUBLANES else SUBLANES * 4 // dtype.itemsize
+    return Tile(
+        rows=_block(rows, most_rows, register_rows),
+        depth=_block(padded_depth_of(q), most_depth, LANES * weights_per_word(bits)),
+        channels=_block(q.shape[-2], most_channels, LANES),
         channels_in_lanes=has_channels_in_lanes(q.codes),
     )
 
