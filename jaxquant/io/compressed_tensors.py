@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.elements import E4M3, E8M0
-from jaxquant.formats.format import FLOAT_DTYPES, Format, element_of, has_byte_scales
+from jaxquant.formats.format import FLOAT_DTYPES, Format, element_of, group_length, has_byte_scales
 from jaxquant.formats.from_codes import from_codes
 from jaxquant.formats.qarray import QArray
 from jaxquant.io import bit_fields
@@ -19,7 +19,15 @@ from jaxquant.io.errors import naming, type_name
 from jaxquant.io.folder import json_object
 from jaxquant.io.names import is_embedding
 from jaxquant.io.tensor import Tensor
-from jaxquant.io.unread import Unread, flag, take, take_scales, whole_number
+from jaxquant.io.unread import (
+    Unread,
+    block_shape,
+    flag,
+    group_size,
+    take,
+    take_scales,
+    whole_number,
+)
 
 Settings = dict[str, Any]
 
@@ -34,42 +42,38 @@ _LAYOUTS = (
     "nvfp4-pack-quantized",
     "mxfp8-quantized",
 )
+# In these states a weight is stored in floats, which the library rounds each time that it runs.
+_ROUNDED_WHEN_RUN = ("initialized", "calibration", "frozen")
 
 
 def take_weights(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Unread]:
     """Takes the quantized layers' tensors out of `tensors`, and returns their weights."""
-    if settings.get("transform_config"):
-        raise ValueError("it has a transform_config, which needs changes to the model.")
+    for name in ("transform_config", "moe_sparsity_config"):
+        if settings.get(name):
+            raise ValueError(f"it has a {name}, which needs changes to the model.")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"its sparse format, {sparsity!r}, is not read.")
-    schemes = list(json_object(settings.get("config_groups") or {}, "config_groups").values())
+    groups = json_object(settings.get("config_groups") or {}, "config_groups")
+    schemes = [json_object(scheme, f"the group {name!r}") for name, scheme in groups.items()]
     for part in (settings, *schemes):
         if (layout := part.get("format") or "dense") not in _LAYOUTS:
             raise ValueError(f"format is {layout!r}; those that are read are {list(_LAYOUTS)}.")
     schemes = [scheme for scheme in schemes if scheme.get("weights")]
     weights = {}
-    for layer in _layers(tensors):
+    status = settings.get("quantization_status") or "initialized"
+    for layer in _layers(tensors, status in _ROUNDED_WHEN_RUN):
         with naming(f"at {layer!r}"):
             weights[f"{layer}.weight"] = _take(tensors, layer, _scheme_of(layer, schemes))
     return weights
 
 
-def take_block_fp8(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Unread]:
-    """For transformers' `quant_method="fp8"`, which stores the same under other names."""
-    for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
-        tensors[name.removesuffix("_inv")] = tensors.pop(name)
-    block = settings.get("weight_block_size")
-    weights = {"type": "float", "num_bits": 8, "strategy": "block" if block else "tensor"}
-    scheme = {"targets": ["Linear"], "weights": weights | {"block_structure": block}}
-    return take_weights(tensors, {"config_groups": {"all": scheme}})
-
-
-def _layers(tensors: dict[str, Tensor]) -> list[str]:
-    """A weight that is still in floats is not quantized, even with a scale beside it."""
+def _layers(tensors: dict[str, Tensor], rounds_floats: bool) -> list[str]:
     layers = []
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
-        if part == "weight_packed" or (part == "weight" and tensor.dtype in (np.int8, E4M3)):
+        is_codes = tensor.dtype in (np.int8, E4M3)
+        is_rounded = rounds_floats and f"{name}_scale" in tensors
+        if part == "weight_packed" or (part == "weight" and (is_codes or is_rounded)):
             layers.append(layer)
     return layers
 
@@ -90,10 +94,13 @@ def _scheme_of(layer: str, schemes: list[Settings]) -> Settings:
 
 def _take(tensors: dict[str, Tensor], layer: str, scheme: Settings) -> Unread:
     parts = {name: tensors[name] for name in tensors if name.startswith(f"{layer}.weight")}
-    kind, bits = scheme.get("type", "int"), whole_number(scheme, "num_bits", range(2, 9))
+    kind = scheme.get("type", "int").lower()
+    bits = whole_number({"num_bits": 8} | scheme, "num_bits", range(2, 9))
     if kind != "int" and (kind, bits) not in (("float", 4), ("float", 8)):
         raise ValueError(f"weights of type {kind!r} with {bits} bits are not read.")
-    (outputs, inputs), read_levels = _take_codes(tensors, layer, kind, bits)
+    stored = tensors.get(f"{layer}.weight")
+    in_floats = stored is not None and stored.dtype in FLOAT_DTYPES
+    (outputs, inputs), read_stored = _take_codes(tensors, layer, kind, bits)
     group, rows_in_block = _grouping(scheme, outputs)
     groups = -(-inputs // group) if isinstance(group, int) else 1
     shape = (-(-outputs // rows_in_block), groups)
@@ -104,7 +111,8 @@ def _take(tensors: dict[str, Tensor], layer: str, scheme: Settings) -> Unread:
     for name in (f"{layer}.weight_scale", f"{layer}.weight_zero_point"):
         if group == "tensor" and name in tensors and math.prod(tensors[name].shape) == 1:
             tensors[name] = tensors[name].view(shape, tensors[name].dtype)
-    allowed = [*FLOAT_DTYPES, *([np.dtype(np.uint8), E4M3] if kind == "float" else [])]
+    may_be_bytes = kind == "float" and not in_floats
+    allowed = [*FLOAT_DTYPES, *([np.dtype(np.uint8), E4M3] if may_be_bytes else [])]
     scales = take(tensors, f"{layer}.weight_scale", shape, allowed)
     fmt = Format(
         _element(kind, bits, scales.dtype),
@@ -114,7 +122,7 @@ def _take(tensors: dict[str, Tensor], layer: str, scheme: Settings) -> Unread:
     )
     read_zeros = _take_zero_points(tensors, f"{layer}.weight_zero_point", fmt, shape)
     divisor = None
-    if fmt.scale_dtype == E4M3:
+    if fmt.scale_dtype == E4M3 or (in_floats and f"{layer}.weight_global_scale" in tensors):
         divisor = take_scales(tensors, f"{layer}.weight_global_scale", (1,))
     group_of = tensors.pop(f"{layer}.weight_g_idx", None)
     if left := [name for name in parts if name in tensors]:
@@ -123,18 +131,50 @@ def _take(tensors: dict[str, Tensor], layer: str, scheme: Settings) -> Unread:
 
     def load() -> QArray:
         order = None if group_of is None else group_of.read()
+        order = None if order is None or (order == -1).all() else order  # -1 stands for unset.
+        levels, steps = read_stored(), per_row(scales.read())
+        zeros = None if read_zeros is None else per_row(read_zeros())
+        overall = None if divisor is None else 1 / divisor.read().astype(np.float32)
+        if divisor is not None and fmt.scale_dtype != E4M3:
+            steps, overall = steps / divisor.read(), None
+        if in_floats:
+            levels = _rounded(levels, steps, zeros, order, fmt)
         return from_codes(
-            read_levels(),
-            per_row(scales.read()),
+            levels,
+            steps,
             fmt,
             axis=1,
-            offsets=None if read_zeros is None else per_row(read_zeros()),
-            groups=None if order is None or (order == -1).all() else order,  # -1 stands for unset.
-            block_scales=None if divisor is None else 1 / divisor.read().astype(np.float32),
+            offsets=zeros,
+            groups=order,
+            block_scales=overall,
             dtype=dtype,
         )
 
     return Unread((outputs, inputs), dtype, fmt, sum(a.nbytes for a in parts.values()), load)
+
+
+def _rounded(
+    w: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    group_of: np.ndarray | None,
+    fmt: Format,
+) -> np.ndarray:
+    """The levels that the library gives a float weight. Like it, this divides in their dtype."""
+    element, inputs = element_of(fmt), w.shape[1]
+    if group_of is None:
+        group_of = np.arange(inputs) // group_length(fmt, inputs)
+    scaled = w / scales[:, group_of]
+    if not element.is_integer:
+        dtype = element.float8 or jnp.dtype(jnp.float4_e2m1fn)
+        largest = float(jnp.finfo(dtype).max)
+        return np.clip(scaled.astype(np.float32), -largest, largest).astype(dtype).view(np.uint8)
+    if not np.isfinite(scaled).all():
+        raise ValueError("its floats or their scales are not finite, or a scale is zero.")
+    if zeros is not None:
+        scaled += (zeros.astype(np.int32) - element.middle).astype(w.dtype)[:, group_of]
+    levels = np.rint(scaled.astype(np.float32)) + element.middle
+    return np.clip(levels, 0, element.top).astype(np.uint8)
 
 
 def _element(kind: str, bits: int, scale_dtype: np.dtype) -> str:
@@ -157,27 +197,23 @@ def _grouping(scheme: Settings, outputs: int) -> tuple[Any, int]:
         case "channel":
             return "channel", 1
         case "group" | "tensor_group":
-            return _positive(whole_number(scheme, "group_size")), 1
+            return group_size(scheme["group_size"]), 1
         case "block":
-            rows, columns = map(_positive, scheme["block_structure"])
+            rows, columns = block_shape(scheme["block_structure"])
             return columns, rows
     raise ValueError(f"the strategy {scheme['strategy']!r} is not one for weights.")
-
-
-def _positive(size: Any) -> int:
-    if type(size) is not int or size < 1:
-        raise ValueError(f"the size of a group or block is {size!r}, and must be 1 or more.")
-    return size
 
 
 def _take_codes(
     tensors: dict[str, Tensor], layer: str, kind: str, bits: int
 ) -> tuple[tuple[int, int], Callable[[], np.ndarray]]:
-    """The weight's shape, and a function that reads its levels."""
+    """The weight's shape, and a function that reads its levels, or its floats if it has those."""
     name = f"{layer}.weight_packed" if f"{layer}.weight_packed" in tensors else f"{layer}.weight"
     if len(tensors[name].shape) != 2 or not tensors[name].nbytes:
         raise ValueError(f"{name} is {type_name(tensors[name])}, and only matrices are read.")
     outputs, width = tensors[name].shape
+    if name.endswith(".weight") and tensors[name].dtype in FLOAT_DTYPES:
+        return (outputs, width), tensors.pop(name).read
     if name.endswith(".weight"):
         is_float8 = (kind, bits) == ("float", 8)
         codes = take(tensors, name, (outputs, width), [E4M3 if is_float8 else np.int8])

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxquant.io import safetensors_file
 from jaxquant.io.errors import naming
@@ -20,6 +20,7 @@ _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\b.*)")
 @dataclasses.dataclass(frozen=True)
 class Shard:
     path: Path
+    file: BinaryIO
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
 
@@ -80,7 +81,8 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 
 def _open(path: Path, files: contextlib.ExitStack) -> Shard:
     with naming(path.name):
-        return Shard(path, *safetensors_file.read_header(files.enter_context(path.open("rb"))))
+        file = files.enter_context(path.open("rb"))
+        return Shard(path, file, *safetensors_file.read_header(file))
 
 
 def _index_of(folder: Path) -> Path | None:

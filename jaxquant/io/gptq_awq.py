@@ -20,32 +20,46 @@ _GPTQ_BITS = (2, 3, 4, 8)
 # AWQ packs the even channels of each eight before the odd ones.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _WORDS = [np.int32]
+_OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+_DEFAULT_GROUP = 128  # That of transformers.
 
 Settings = dict[str, Any]
 
 
 def take_gptq(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Unread]:
     """Takes the quantized layers' tensors out of `tensors`, and returns their weights."""
-    layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    settings = _with_usual_names(settings)
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if flag(settings, "is_marlin_format", False):
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
         raise ValueError(f"checkpoint_format is {layout!r}; only 'gptq' and 'gptq_v2' are read.")
     if rotation := settings.get("rotation"):
         raise ValueError(f"rotation is {rotation!r}, which needs changes to the model.")
+    if settings.get("adapter"):
+        raise ValueError(
+            "it has an adapter, which GPTQModel adds to the weights. Remove that setting, and "
+            "give the adapter's folder to `load_peft`."
+        )
     whole_number(settings, "bits", _GPTQ_BITS)
     return _take_layers(tensors, functools.partial(_gptq_layer, settings, layout == "gptq"))
 
 
 def take_awq(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Unread]:
     """As `take_gptq`."""
-    old_names = {"w_bit": "bits", "q_group_size": "group_size"}
-    settings = {old_names.get(name, name): value for name, value in settings.items()}
+    settings = {"bits": 4} | _with_usual_names(settings)
     layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if settings.get("backend") == "llm-awq":  # It has a layout of its own, whatever `version` says.
+        layout = "llm-awq"
     if layout != "gemm":
         raise ValueError(f"version is {layout!r}; only AWQ's usual layout, 'gemm', is read.")
     whole_number(settings, "bits", [4])
     return _take_layers(tensors, functools.partial(_awq_layer, settings))
+
+
+def _with_usual_names(settings: Settings) -> Settings:
+    renamed = {_OLD_NAMES.get(name, name): value for name, value in settings.items()}
+    return {"group_size": _DEFAULT_GROUP} | renamed
 
 
 def _take_layers(tensors: dict[str, Tensor], take_one: Callable[..., Unread]) -> dict[str, Unread]:

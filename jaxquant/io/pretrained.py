@@ -15,12 +15,21 @@ from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method
 from jaxquant.formats.trees import path_name
-from jaxquant.io import bitsandbytes, checkpoint, compressed_tensors, folder, gptq_awq, structure
-from jaxquant.io.errors import naming
+from jaxquant.io import (
+    bitsandbytes,
+    checkpoint,
+    compressed_tensors,
+    folder,
+    fp8,
+    gptq_awq,
+    structure,
+)
+from jaxquant.io.errors import at, naming
+from jaxquant.io.manifest import verified_tensors
 from jaxquant.io.placement import concrete_sharding, place
 from jaxquant.io.streaming import Method, read_quantized
 from jaxquant.io.tensor import Tensor
-from jaxquant.io.unread import Unread
+from jaxquant.io.unread import Unread, scales_beside
 
 FormatChoice = Format | str | Callable[[str, jax.ShapeDtypeStruct], Format | str | None]
 
@@ -28,13 +37,14 @@ _READERS = {
     "gptq": gptq_awq.take_gptq,
     "awq": gptq_awq.take_awq,
     "compressed-tensors": compressed_tensors.take_weights,
-    "fp8": compressed_tensors.take_block_fp8,
+    "fp8": fp8.take_weights,
+    "mxfp8": fp8.take_weights,
 }
 # These describe themselves in their tensors.
 _SELF_DESCRIBED = ("bitsandbytes", "jaxquant")
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _OLD_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_PACKED_PARTS = (".qweight", ".qzeros", ".weight_packed", ".weight_scale_inv", ".weight_shape")
+_PACKED_PARTS = (".qweight", ".qzeros", ".weight_packed", "_scale_inv", ".weight_shape")
 
 
 def load_pretrained(
@@ -81,14 +91,17 @@ def load_pretrained(
             return {name: load_weight(name, w, targets.get(name)) for name, w in weights.items()}
 
 
-def open_weights(path: Path, files: contextlib.ExitStack) -> dict[str, Any]:
-    """The checked `Tensor`s and `Unread` weights, by name."""
+def open_weights(path: Path, files: contextlib.ExitStack, will_load: bool = True) -> dict[str, Any]:
+    """The checked `Tensor`s and `Unread` weights, by name.
+
+    The tensors of `jaxquant.save` verify themselves as they load, or else they are verified here.
+    """
     with naming(f"Cannot load {path}"):
         shards = folder.open_shards(path, files)
         is_ours = [checkpoint.is_checkpoint(shard.metadata) for shard in shards]
         weights = folder.merge(
             {
-                shard.path: _own_weights(shard) if ours else shard.tensors
+                shard.path: _own_weights(shard, will_load) if ours else verified_tensors(shard)
                 for shard, ours in zip(shards, is_ours, strict=True)
             }
         )
@@ -110,7 +123,7 @@ def load_weight(name: str, weight: Any, sharding: Any = None) -> Any:
         return jax.device_put(loaded, leaf_sharding.shardings(loaded, sharding))
 
 
-def _own_weights(shard: folder.Shard) -> dict[str, Any]:
+def _own_weights(shard: folder.Shard, will_load: bool) -> dict[str, Any]:
     """A tree that is not flat is given by the paths of its leaves."""
 
     def unread(q: QArray) -> Unread:
@@ -119,6 +132,10 @@ def _own_weights(shard: folder.Shard) -> dict[str, Any]:
 
     with naming(shard.path.name):
         tree = structure.plain(checkpoint.parse(shard.tensors, shard.metadata))
+        for path, leaf in [] if will_load else jax.tree.leaves_with_path(tree):
+            if isinstance(leaf, Tensor):
+                with naming(at(path)):
+                    leaf.verify()
         leaves = jax.tree.leaves_with_path(tree, is_leaf=is_qarray)
         weights = {path_name(path): unread(a) if is_qarray(a) else a for path, a in leaves}
         if len(weights) < len(leaves):
@@ -138,16 +155,23 @@ def _take_quantized(tensors: dict[str, Any], directory: Path) -> dict[str, Unrea
             known = [*_READERS, *_SELF_DESCRIBED]
             raise ValueError(f"quant_method is {method!r}; those that are read are {known}.")
         for name in tensors:
-            layer, _, part = name.rpartition(".")
-            is_scale_of_codes = part == "weight_scale" and not is_float(
-                tensors.get(f"{layer}.weight")
-            )
-            if name.endswith(_PACKED_PARTS) or is_scale_of_codes or name in weights:
+            if name in weights or _is_part_of_a_weight(name, tensors):
                 said = f"quant_method is {method!r}" if settings else "no scheme is described"
                 raise ValueError(f"{said}, which does not explain the tensor {name!r}.")
         if settings and not weights and settings.get("format") != "dense":
             raise ValueError(f"quant_method is {method!r}, but no tensor is quantized in that way.")
     return weights
+
+
+def _is_part_of_a_weight(name: str, tensors: dict[str, Any]) -> bool:
+    """Codes or scales, which mean nothing apart."""
+    if name.endswith(_PACKED_PARTS):
+        return True
+    if name.endswith(".weight_scale"):
+        return not is_float(tensors.get(name.removesuffix("_scale")))
+    tensor = tensors[name]
+    is_narrow = isinstance(tensor, Tensor) and not is_float(tensor) and tensor.dtype.itemsize <= 4
+    return is_narrow and len(tensor.shape) > 1 and bool(scales_beside(name, tensors))
 
 
 def _quantization_settings(directory: Path) -> tuple[str, dict[str, Any]]:
@@ -159,6 +183,9 @@ def _quantization_settings(directory: Path) -> tuple[str, dict[str, Any]]:
                 for key in ("quantization_config", "compression_config"):
                     if part.get(key) is not None:
                         settings = folder.json_object(part[key], key)
+                        # The first compressed-tensors had them one level down.
+                        if isinstance(inner := settings.get("quantization_config"), dict):
+                            settings = settings | inner | {"quant_method": "compressed-tensors"}
                         return path.name, {"quant_method": "bitsandbytes"} | settings
     for name, method in _OLD_SETTINGS.items():
         if (directory / name).exists():

@@ -43,6 +43,10 @@ class Tensor:
         self._check([result])
         return result
 
+    def verify(self) -> None:
+        """Raises unless its bytes match their checksum, if it has one. Little memory is needed."""
+        self._check(self._pieces())
+
     def _pieces(self) -> Iterator[np.ndarray]:
         flat = self.view((self.nbytes,), np.uint8)
         for start in range(0, self.nbytes, _PIECE_BYTES):
@@ -72,7 +76,7 @@ class Tensor:
             return self.read()  # JAX would cut it to 32 bits.
         if sharding is None:
             return jax.device_put(self.read())
-        self._check(self._pieces())  # No shard has all the bytes.
+        self.verify()  # No shard has all the bytes.
         return jax.make_array_from_callback(self.shape, sharding, self.read_shard, self.dtype)
 
 

@@ -42,6 +42,28 @@ def take_scales(tensors: dict[str, Tensor], name: str, shape: Shape) -> Tensor:
     return take(tensors, name, shape, FLOAT_DTYPES)
 
 
+def scales_beside(name: str, tensors: dict[str, Any]) -> list[str]:
+    """The names of the tensors that may be the scales of the codes `name`."""
+    stem = name.removesuffix("_blocks").removesuffix("_packed")
+    names = [stem + suffix for suffix in ("_scale_inv", "_scale", "_scales")]
+    layer, dot, part = name.rpartition(".")
+    if part == "weight":
+        names += [layer + dot + part for part in ("scale", "qscale_weight", "scale_weight")]
+    return [name for name in names if name in tensors]
+
+
+def block_shape(sizes: Any) -> tuple[int, int]:
+    if not isinstance(sizes, list | tuple) or len(sizes) != 2:
+        raise ValueError(f"the shape of a block is {sizes!r}, and must be two numbers.")
+    return group_size(sizes[0]), group_size(sizes[1])
+
+
+def group_size(size: Any) -> int:
+    if (size := whole_number({"a group's size": size}, "a group's size")) < 1:
+        raise ValueError(f"the size of a group or block is {size!r}, and must be 1 or more.")
+    return size
+
+
 def whole_number(settings: dict[str, Any], name: str, allowed: Sequence[int] = ()) -> int:
     value = settings[name]
     if isinstance(value, float) and value.is_integer():
