@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxquant.examples.settings import Settings, fixed_factors
+from jaxquant.examples import gguf_tokenizer
+from jaxquant.examples.settings import Settings, count, fixed_factors
 from jaxquant.io.gguf import as_weight
 from jaxquant.io.unread import Unread
 
@@ -30,6 +31,12 @@ _SETTINGS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
+_YARN_SETTINGS = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -49,8 +56,10 @@ _IN_LAYERS = {
 
 def translate(metadata: Settings, entries: dict[str, "Entry"]) -> tuple[Settings, dict[str, Any]]:
     settings, weights = _settings(metadata, entries), {}
-    heads = settings["num_attention_heads"]
-    interleaved = {"attn_q": heads, "attn_k": settings.get("num_key_value_heads", heads)}
+    interleaved = {
+        "attn_q": settings["num_attention_heads"],
+        "attn_k": settings["num_key_value_heads"],
+    }
     for name, entry in entries.items():
         if name == "rope_freqs.weight":
             continue
@@ -75,25 +84,80 @@ def translate(metadata: Settings, entries: dict[str, "Entry"]) -> tuple[Settings
 def _settings(metadata: Settings, entries: dict[str, "Entry"]) -> Settings:
     if (kind := metadata["general.architecture"]) not in _MODEL_TYPES:
         raise ValueError(f"its architecture is {kind!r}; this example takes {list(_MODEL_TYPES)}.")
-    own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items()}
+    own = {
+        key.removeprefix(f"{kind}."): _of_all_layers(key, value)
+        for key, value in metadata.items()
+        if key.startswith(f"{kind}.")
+    }
     settings = {name: own[key] for key, name in _SETTINGS.items() if key in own}
-    ends = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot")]
     settings |= {
         "model_type": _MODEL_TYPES[kind],
         "vocab_size": entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": "blk.0.attn_output.bias" in entries,
-        "eos_token_id": [metadata[key] for key in ends if key in metadata],
+        "eos_token_id": gguf_tokenizer.end_tokens(metadata),
     }
-    if "num_experts" in settings:
+    # Without it, transformers gives Qwen3 heads of 128, whatever its width.
+    settings.setdefault(
+        "head_dim", count(own, "embedding_length") // count(own, "attention.head_count")
+    )
+    settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
+    _check_is_usual(kind, own, settings["head_dim"])
+    if kind == "qwen3moe":
         settings["norm_topk_prob"] = True  # llama.cpp always does this for Qwen3.
-    if "rope_freqs.weight" in entries:
-        settings["rope_scaling"] = fixed_factors(
-            as_weight(entries["rope_freqs.weight"]).load().tolist()
-        )
-    elif (scaling := own.get("rope.scaling.type", "none")) != "none":
-        settings["rope_scaling"] = {"rope_type": scaling, "factor": own["rope.scaling.factor"]}
+        if not settings.get("moe_intermediate_size"):
+            width, used = count(own, "feed_forward_length"), count(own, "expert_used_count")
+            settings["moe_intermediate_size"] = width // used
+    if scaling := _rope_scaling(own, entries):
+        settings["rope_scaling"] = scaling
     return settings
+
+
+def _of_all_layers(key: str, value: Any) -> Any:
+    """A count may be a list, with an item for each layer."""
+    if not isinstance(value, list) or key.partition(".")[2] not in _SETTINGS:
+        return value
+    if len(set(value)) != 1:
+        raise ValueError(f"{key} is {value}, and this example takes one value for all layers.")
+    return value[0]
+
+
+def _check_is_usual(kind: str, own: Settings, head_dim: int) -> None:
+    """Refuses the settings that llama.cpp follows, and that the example has no code for."""
+    usual = {
+        "attention.causal": True,
+        "attention.value_length": head_dim,
+        "expert_group_count": 1,
+        "rope.dimension_count": head_dim,
+        "rope.scaling.attn_factor": 1,
+    }
+    for key, value in usual.items():
+        is_unset = key not in own or (key == "expert_group_count" and own[key] == 0)
+        if not is_unset and own[key] != value:
+            raise ValueError(
+                f"{kind}.{key} is {own[key]!r}, and this example takes only {value!r}."
+            )
+
+
+def _rope_scaling(own: Settings, entries: dict[str, "Entry"]) -> Settings | None:
+    """A factor with no type is linear. The oldest files call it `scale_linear`."""
+    kind = own.get("rope.scaling.type", "linear")
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1
+    if kind not in ("none", "linear"):
+        # `quantize` can still write such a model for transformers.
+        if kind != "yarn" or "rope_freqs.weight" in entries:
+            raise ValueError(f"rope.scaling.type is {kind!r}, which this example does not take.")
+        return {"rope_type": kind, "factor": factor} | {
+            name: own[f"rope.scaling.{key}"]
+            for key, name in _YARN_SETTINGS.items()
+            if f"rope.scaling.{key}" in own
+        }
+    if kind == "none":
+        factor = 1
+    if "rope_freqs.weight" in entries:
+        factors = as_weight(entries["rope_freqs.weight"]).load().tolist()
+        return fixed_factors([factor * each for each in factors])
+    return None if factor == 1 else {"rope_type": kind, "factor": factor}
 
 
 def _expert(stack: "Entry", index: int) -> "Entry":

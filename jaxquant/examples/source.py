@@ -8,6 +8,7 @@ from typing import Any
 from jaxquant.examples import gguf_model
 from jaxquant.examples.settings import Settings
 from jaxquant.io import errors, folder, gguf, pretrained
+from jaxquant.io.new_folder import MANIFEST
 
 # What a checkpoint has beside its weights and its config.json.
 COMPANIONS = (
@@ -58,10 +59,15 @@ def locate(model: str) -> Path:
     import huggingface_hub  # A local model does not need it.
 
     if is_hub_file:
-        return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), "/".join(parts[2:])))
+        repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+        paths = {
+            name: huggingface_hub.hf_hub_download(repository, name)
+            for name in dict.fromkeys([file, *gguf.part_names(file)])
+        }
+        return Path(paths[file])
     # Some repositories hold the model twice, so other names are tried only if the usual ones fail.
     for weights in ("model*.safetensors*", "*.safetensors*"):
-        wanted = ["config.json", "quant*_config.json", *COMPANIONS, weights]
+        wanted = ["config.json", "quant*_config.json", MANIFEST, *COMPANIONS, weights]
         path = Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
         if folder.weight_files(path):
             break
@@ -69,9 +75,9 @@ def locate(model: str) -> Path:
 
 
 def open_weights(path: Path, files: contextlib.ExitStack) -> dict[str, Any]:
-    """By the names that the files give them."""
+    """By the names that the files give them, for a caller that only lists them."""
     if path.suffix != ".gguf":
-        return pretrained.open_weights(path, files)
+        return pretrained.open_weights(path, files, will_load=False)
     return {name: gguf.as_weight(entry) for name, entry in gguf.open_entries(path, files).items()}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,13 @@ def gguf_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     with naming(f"Cannot load {path}"):
         return _gguf_file().read_metadata(Path(path))
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all the files of the model that has a file of this name."""
+    if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)):
+        return [name]
+    return [f"{match[1]}-{i:05}-of-{match[2]}.gguf" for i in range(1, int(match[2]) + 1)]
 
 
 def _gguf_file() -> Any:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,10 @@ import gguf
 import numpy as np
 
 from jaxquant.io.errors import naming
+from jaxquant.io.gguf import part_names
 from jaxquant.io.tensor import Tensor
+
+_SPLIT = gguf.Keys.Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +46,18 @@ def open_model(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
     """The tensors of `path`, and of its siblings if the model is split."""
     reader = _open_reader(path)
     entries: dict[str, Entry] = {}
-    for part in _parts(path, reader):
+    for number, part in enumerate(_parts(path, reader)):
         with naming(part.name):
             file = files.enter_context(part.open("rb"))
-            entries |= _entries(reader if part == path else _open_reader(part), file)
+            part_reader = reader if part == path else _open_reader(part)
+            if (found := _number(part_reader, _SPLIT.LLM_KV_SPLIT_NO, number)) != number:
+                raise ValueError(f"it holds part {found + 1} of the model, not {number + 1}.")
+            added = _entries(part_reader, file)
+            if twice := added.keys() & entries.keys():
+                raise ValueError(f"it holds {min(twice)!r}, and so does an earlier part.")
+            entries |= added
+    if (count := _number(reader, _SPLIT.LLM_KV_SPLIT_TENSORS_COUNT, 0)) > len(entries):
+        raise ValueError(f"the model has {count} tensors, but its files hold only {len(entries)}.")
     return entries
 
 
@@ -62,14 +72,18 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 
 def _parts(path: Path, reader: "_Reader") -> list[Path]:
-    field = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
-    if (count := field.contents() if field else 1) <= 1:
+    if (count := _number(reader, _SPLIT.LLM_KV_SPLIT_COUNT, 1)) <= 1:
         return [path]
-    if not (match := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)):
+    if len(names := part_names(path.name)) != count:
         raise ValueError(
             f"it is one of {count} parts, whose names must end as in -00001-of-{count:05}.gguf."
         )
-    return [path.with_name(f"{match[1]}-{i:05}{match[2]}") for i in range(1, count + 1)]
+    return [path.with_name(name) for name in names]
+
+
+def _number(reader: "_Reader", key: str, default: int) -> int:
+    field = reader.get_field(key)
+    return field.contents() if field else default
 
 
 def _open_reader(path: Path) -> "_Reader":

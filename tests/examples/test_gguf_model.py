@@ -1,8 +1,11 @@
 """A GGUF file alone gives the logits that transformers gave for the model before conversion."""
 
+import contextlib
 import json
+import shutil
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,7 +13,8 @@ import safetensors.numpy
 import jaxquant as jq
 from harness.reference import assert_close
 from jaxquant import cli
-from jaxquant.examples import checkpoint, llama, text
+from jaxquant.examples import checkpoint, gguf_tokenizer, llama, source, text
+from jaxquant.examples.settings import config_of
 from tests.examples import test_llama, tiny_model
 from tests.peers.samples import SAMPLES, TOKENS
 
@@ -22,12 +26,15 @@ ARCHITECTURES = {
 LETTERS = list("abcdefghijklmnopqrstuvwxyz")
 
 
-def convert(folder, path, kind=gguf.GGMLQuantizationType.F32, tokenizer=None):
+def convert(
+    folder, path, kind=gguf.GGMLQuantizationType.F32, tokenizer=None, extra=None, **options
+):
     """Lays the model out as llama.cpp's converter does."""
     config = json.loads((folder / "config.json").read_text())
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     architecture = ARCHITECTURES[config["model_type"]]
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **options)
+    writer.add_context_length(64)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -53,6 +60,8 @@ def convert(folder, path, kind=gguf.GGMLQuantizationType.F32, tokenizer=None):
         factors = [1, *(1 / (b + (1 - b) / 8) for b in blend), 8, 8, 8, 8, 8]
         writer.add_tensor("rope_freqs.weight", np.float32(factors))
     (tokenizer or byte_tokenizer)(writer)
+    for key, value in (extra or {}).items():
+        writer.kv_data[0][key] = gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, w in tensors.items():
         if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
@@ -124,3 +133,97 @@ def test_the_commands_need_no_other_file(tmp_path, capsys):
         cli.main(["run", str(model), "--prompt", "abc", "--tokens", "4", "--temperature", "0"])
     first, second = capsys.readouterr().out.splitlines()
     assert first == second != "abc"
+
+
+def settings_of(path):
+    with contextlib.ExitStack() as files:
+        return source.open_model(path, files).settings
+
+
+@pytest.mark.parametrize(
+    ("keys", "factor"),
+    [
+        ({"scale_linear": 4.0}, 4),
+        ({"scaling.factor": 4.0}, 4),
+        ({"scaling.factor": 4.0, "scale_linear": 2.0, "scaling.type": "linear"}, 4),
+        ({"scaling.factor": 4.0, "scaling.type": "none"}, 1),
+        ({"scaling.factor": 0.0, "scaling.type": "linear"}, 1),
+    ],
+)
+@pytest.mark.parametrize("changes", [{}, tiny_model.UNTIED_LLAMA3], ids=["plain", "llama3"])
+def test_linear_rope_scaling_as_llama_cpp_reads_it(keys, factor, changes, tmp_path):
+    folder, extra = (
+        tiny_model.write(tmp_path, **changes),
+        {f"llama.rope.{k}": keys[k] for k in keys},
+    )
+    got, plain = (
+        config_of(settings_of(path)).rotary_frequencies
+        for path in (convert(folder, tmp_path / "m.gguf", extra=extra), folder)
+    )
+    np.testing.assert_allclose(got, np.array(plain) / factor, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rope.scaling.attn_factor", 1.5),
+        ("rope.scaling.type", "longrope"),
+        ("rope.dimension_count", 8),
+        ("attention.causal", False),
+        ("expert_group_count", 2),
+        ("attention.head_count", [4, 2]),
+    ],
+)
+def test_settings_with_no_code_are_refused(key, value, tmp_path):
+    path = convert(tiny_model.write(tmp_path), tmp_path / "m.gguf", extra={f"llama.{key}": value})
+    with pytest.raises(ValueError, match=f"{key} is"):
+        settings_of(path)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "want"),
+    [
+        (["a", "<|eot_id|>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"], {}, [1, 3, 4]),
+        (["a", "b", "c", "d"], {"eos": 0, "eot": 1, "eom": 3}, [0, 1, 3]),
+        (["<|fim_pad|>", "<|file_sep|>", "c"], {"fim_pad": 2}, [1, 2]),
+        (["<|end|>", "<|call|>", "<|return|>"], {}, [1, 2]),
+    ],
+)
+def test_end_tokens(tokens, keys, want):
+    own = {"tokens": tokens} | {f"{key}_token_id": token for key, token in keys.items()}
+    assert gguf_tokenizer.end_tokens({f"tokenizer.ggml.{k}": own[k] for k in own}) == want
+
+
+def test_run_stops_at_an_end_token_that_only_the_vocabulary_names(tmp_path, capsys):
+    def run(**extra):
+        path = convert(folder, tmp_path / "m.gguf", extra=extra)
+        cli.main(["run", str(path), "--prompt", "abc", "--tokens", "4", "--temperature", "0"])
+        return capsys.readouterr().out.removesuffix("\n")
+
+    folder = tiny_model.write(tmp_path, **tiny_model.UNTIED_LLAMA3)
+    whole = run()
+    end = next(letter for letter in whole[3:] if letter in LETTERS[3:])
+    tokens = jq.io.gguf_metadata(tmp_path / "m.gguf")["tokenizer.ggml.tokens"]
+    tokens[tokens.index(end)] = "<|im_end|>"
+    assert run(**{"tokenizer.ggml.tokens": tokens}) == whole[: whole.index(end)]
+
+
+def test_older_names_of_a_tokenizer_and_tokens_at_both_ends(tmp_path):
+    own = {"pre": "llama3", "bos_token_id": 31, "eos_token_id": 25, "add_eos_token": True}
+    extra = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    path = convert(tiny_model.write(tmp_path), tmp_path / "m.gguf", extra=extra)
+    assert text.load_tokenizer(path).encode("ab").ids == [31, 0, 1, 25]
+
+
+def test_every_part_of_a_split_model_is_downloaded(tmp_path, monkeypatch):
+    def download(repository, name):
+        assert repository == "owner/name"
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        return str(shutil.copy(hub / name, cache / name))
+
+    hub, cache = tmp_path / "hub", tmp_path / "cache"
+    (hub / "f32").mkdir(parents=True)
+    convert(tiny_model.write(tmp_path), hub / "f32" / "m.gguf", split_max_tensors=8)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    path = source.locate("owner/name/f32/m-00002-of-00003.gguf")
+    assert len(jq.io.load_gguf(path)) == 20

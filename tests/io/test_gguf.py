@@ -111,6 +111,11 @@ def test_a_split_model_is_read_whole(path, normal):
     first, second = sorted(path.parent.iterdir())
     assert_identical(io.load_gguf(first), want)
     assert io.gguf_metadata(second)["general.architecture"] == "llama"
+    kept = second.read_bytes()
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(ValueError, match="it holds part 1 of the model, not 2"):
+        io.load_gguf(first)
+    second.write_bytes(kept)
     second.rename(path)
     with pytest.raises(FileNotFoundError, match=second.name):
         io.load_gguf(first)
