@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxquant import QArray, dequantize
 from jaxquant.examples import source
+from jaxquant.examples.experts import separate_experts
 from jaxquant.examples.llama import Config, Params
 from jaxquant.examples.settings import Settings, config_of, count, expert_count, model_type
 from jaxquant.examples.source import locate
@@ -20,15 +22,11 @@ from jaxquant.io.unread import flag
 
 __all__ = ["load", "locate"]
 
-_HEAD = "lm_head.weight"
-# Stored rotary frequencies add nothing, and the example does not round activations by fixed scales.
-_IGNORED = (
-    "inv_freq",
-    "input_scale",
-    "input_zero_point",
-    "input_global_scale",
-    "k_scale",
-    "v_scale",
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# transformers ignores stored rotary frequencies too. The rest are fixed scales for activations and
+# the cache, which the example leaves unrounded or rounds with scales of its own.
+_IGNORED = re.compile(
+    r"(inv_freq|activation_scale|\.(input|output|q|k|v|kv)_(scale|zero_point|global_scale))$"
 )
 
 
@@ -54,6 +52,7 @@ def assemble(
     model: source.Model, on_read: Callable[[int], Any] = lambda count: None
 ) -> tuple[Config, Params]:
     """Checks the model's tensors against its settings, and then reads them."""
+    model = dataclasses.replace(model, weights=separate_experts(model.weights))
     config, slots = _describe(model)
     wanted = {name: slot.shape for slot in jax.tree.leaves(slots) for name in slot.all_names()}
     for name, shape in wanted.items():
@@ -65,7 +64,7 @@ def assemble(
         is_zero_bias = (
             name.endswith(".bias") and name not in wanted and not _read(model, name).any()
         )
-        if name not in wanted and not name.endswith(_IGNORED) and not is_zero_bias:
+        if name not in wanted and not _IGNORED.search(name) and not is_zero_bias:
             raise ValueError(
                 f"The model that {model.settings_file} describes has no use for {name}."
             )
@@ -114,8 +113,11 @@ def _describe(model: source.Model) -> tuple[Config, Params]:
     try:
         config = config_of(model.settings)
         slots = _slots(model.settings, config)
-        if flag(model.settings, "tie_word_embeddings", False) and _HEAD not in model.weights:
-            del slots["head"]
+        if flag(model.settings, "tie_word_embeddings", False):  # Either name may be the one stored.
+            if _HEAD not in model.weights:
+                del slots["head"]
+            elif _EMBEDDING not in model.weights:
+                slots["embedding"] = slots.pop("head")
         return config, slots
     except KeyError as error:
         raise ValueError(f"{model.settings_file} lacks the setting {error}.") from None
@@ -137,7 +139,7 @@ def _slots(settings: Settings, config: Config) -> Params:
         }
 
     return {
-        "embedding": _Slot("model.embed_tokens.weight", (vocabulary, width)),
+        "embedding": _Slot(_EMBEDDING, (vocabulary, width)),
         "layers": [layer(i) for i in range(config.layers)],
         "norm": _Slot("model.norm.weight", (width,)),
         "head": _Slot(_HEAD, (vocabulary, width)),

@@ -1,6 +1,7 @@
 import functools
 import json
 import pathlib
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import safetensors.numpy
 import jaxquant as jq
 from harness.reference import assert_close
 from jaxquant.examples import checkpoint, llama, measure, text
+from jaxquant.examples.settings import config_of
 from tests.examples import tiny_model
-from tests.io.trees import DATA
+from tests.io.trees import DATA, assert_identical
 from tests.transform.checks import quantize_and_check
 
 TOKENS = np.array([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]])
@@ -76,6 +78,32 @@ def test_a_tied_head_that_is_stored_too_is_kept_once(tmp_path):
     head = {"lm_head.weight": tensors["model.embed_tokens.weight"]}
     safetensors.numpy.save_file(tensors | head, path)
     assert "head" not in checkpoint.load(tmp_path)[1]
+
+
+def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
+    tensors = safetensors.numpy.load_file(path := tiny_model.write(tmp_path) / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    safetensors.numpy.save_file(tensors, path)
+    config, params = checkpoint.load(tmp_path)
+    assert_close(llama.logits(params, TOKENS, config)[0, [0, 5, 11], :4], TIED_LOGITS, 2e-5)
+
+
+def test_mistrals_layer_types_say_which_layers_have_a_window():
+    kinds = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 3}
+    assert config_of(tiny_model.SETTINGS | kinds | {"model_type": "mistral"}).windows == (None, 3)
+
+
+def test_stacked_experts_are_read_as_separate_ones(tmp_path):
+    folder = shutil.copytree(DATA / "peers" / "qwen3_moe", tmp_path / "model")
+    want, tensors = checkpoint.load(folder)[1], jq.io.load_pretrained(folder)
+    for prefix in (f"model.layers.{i}.mlp.experts" for i in range(2)):
+        gate, up, down = (
+            np.stack([tensors.pop(f"{prefix}.{i}.{name}_proj.weight") for i in range(4)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": np.hstack([gate, up]), f"{prefix}.down_proj": down}
+    safetensors.numpy.save_file(jax.device_get(tensors), folder / "model.safetensors")
+    assert_identical(checkpoint.load(folder)[1], want)
 
 
 def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
@@ -155,6 +183,10 @@ def test_the_model_knows_nothing_of_jaxquant():
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ({"attention_bias": True}, r"holds model\.layers\.0\.self_attn\.k_proj\.bias"),
         ({"mlp_bias": True}, "mlp_bias is True"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "RoPE is set by layer type"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must give"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_theta": float("nan")}, "rope_theta is nan, and must be a positive number"),
         ({"rms_norm_eps": -1}, "rms_norm_eps is -1, and must be a positive number"),

@@ -120,24 +120,29 @@ def awq(folder):
     return with_weights(folder, weights)
 
 
+def fit_scales(layer):
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    w, (rows, groups) = layer.weight.data, torch.atleast_2d(layer.weight_scale).shape
+    blocks = w.reshape(rows, len(w) // rows, groups, -1)
+    overall = None
+    if hasattr(layer, "weight_global_scale"):
+        overall = layer.weight_global_scale.data = generate_gparam(w.min(), w.max())
+    ranges = blocks.amin((1, 3)), blocks.amax((1, 3))
+    found = calculate_qparams(*ranges, layer.quantization_scheme.weights, overall)
+    for name, values in zip(("weight_scale", "weight_zero_point"), found, strict=True):
+        getattr(layer, name).data.copy_(values.reshape(getattr(layer, name).shape))
+
+
 def compressed(folder, *schemes):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = tiny()
     groups = {f"group_{i}": {"targets": ["Linear"]} | scheme for i, scheme in enumerate(schemes)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for layer in linears(model).values():
-        w, (rows, groups) = layer.weight.data, torch.atleast_2d(layer.weight_scale).shape
-        blocks = w.reshape(rows, len(w) // rows, groups, -1)
-        overall = None
-        if hasattr(layer, "weight_global_scale"):
-            overall = layer.weight_global_scale.data = generate_gparam(w.min(), w.max())
-        ranges = blocks.amin((1, 3)), blocks.amax((1, 3))
-        found = calculate_qparams(*ranges, layer.quantization_scheme.weights, overall)
-        for name, values in zip(("weight_scale", "weight_zero_point"), found, strict=True):
-            getattr(layer, name).data.copy_(values.reshape(getattr(layer, name).shape))
+        fit_scales(layer)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
