@@ -4,7 +4,8 @@ from jaxquant.io import export
 from jaxquant.io.bitsandbytes import load_bitsandbytes
 from jaxquant.io.checkpoint import load, save
 from jaxquant.io.gguf import gguf_metadata, load_gguf
-from jaxquant.io.peft import load_peft, save_peft
+from jaxquant.io.peft import load_peft
+from jaxquant.io.peft_writer import save_peft
 from jaxquant.io.pretrained import load_pretrained
 from jaxquant.io.pretrained_writer import save_pretrained
 
