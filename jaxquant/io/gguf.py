@@ -51,7 +51,17 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Array]:
             # The largest go first, while their temporaries add least to the peak.
             by_size = sorted(entries, key=lambda name: -entries[name].data.nbytes)
             loaded = {name: as_weight(entries[name]).load() for name in by_size}
-        return {name: loaded[name] for name in entries}
+            for name in entries:
+                _apply_overall_scale(name, entries[name], loaded)
+        return {name: loaded[name] for name in entries if name in loaded}
+
+
+def _apply_overall_scale(name: str, entry: "Entry", weights: dict[str, Any]) -> None:
+    """NVFP4's blocks have no room for the scale of a whole matrix, which is a tensor of its own."""
+    scale_name = f"{name.removesuffix('.weight')}.scale"
+    if entry.type.name == "NVFP4" and scale_name in weights:
+        scale = weights.pop(scale_name)  # One, or one for each expert.
+        weights[name] *= scale.reshape(-1, *[1] * (len(entry.shape) - 1))
 
 
 def gguf_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:

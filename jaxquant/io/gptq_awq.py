@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.from_codes import from_codes
 from jaxquant.formats.qarray import QArray
@@ -54,7 +57,32 @@ def take_awq(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Unread
     if layout != "gemm":
         raise ValueError(f"version is {layout!r}; only AWQ's usual layout, 'gemm', is read.")
     whole_number(settings, "bits", [4])
-    return _take_layers(tensors, functools.partial(_awq_layer, settings))
+    weights = _take_layers(tensors, functools.partial(_awq_layer, settings))
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        with naming(f"at {name!r}"):
+            weights |= _after_scaled_activation(name, tensors, weights)
+    return weights
+
+
+def _after_scaled_activation(
+    name: str, tensors: dict[str, Tensor], weights: dict[str, Unread]
+) -> dict[str, Unread]:
+    """In Falcon, BLOOM and a few others, AWQ divides an activation's outputs by scales.
+
+    The model itself has no such step, so it goes into the next weight, which then needs floats.
+    """
+    block, width = name.rsplit(".", 2)[0], math.prod(tensors[name].shape)
+    beside = [other for other in weights if other.rsplit(".", 2)[0] == block]
+    following = [other for other in beside if weights[other].shape[1] == width]
+    if len(following) != 1:
+        raise ValueError(f"it must scale the inputs of one layer beside it, but fits {following}.")
+    scales, w = take_scales(tensors, name, (width,)), weights[following[0]]
+
+    def load() -> jax.Array:
+        values = dequantize(dataclasses.replace(w.load(), dtype=np.dtype(np.float32)))
+        return (values / scales.read().astype(np.float32)[None]).astype(w.dtype)
+
+    return {following[0]: Unread(w.shape, w.dtype, None, w.nbytes + scales.nbytes, load)}
 
 
 def _with_usual_names(settings: Settings) -> Settings:

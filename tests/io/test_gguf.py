@@ -82,6 +82,16 @@ def test_mxfp4_stays_packed(path, normal):
     np.testing.assert_array_equal(jq.dequantize(q), gguf.quants.dequantize(data, Type.MXFP4))
 
 
+@pytest.mark.skipif("NVFP4" not in Type.__members__, reason="this gguf package is too old")
+def test_nvfp4_is_multiplied_by_the_scale_of_each_matrix(path):
+    data = np.full((2, 3, 36), 0x72, np.uint8)  # Codes of 1 and 6,
+    data[..., :4] = 0x38  # in blocks whose scales are 1.
+    write(path, {"w.weight": (data, Type.NVFP4), "w.scale": (np.float32([0.5, 2]), None)})
+    with pytest.warns(UserWarning, match="NVFP4"):
+        (w,) = io.load_gguf(path).values()
+    assert [np.unique(expert).tolist() for expert in w] == [[0.5, 3], [2, 12]]
+
+
 def test_the_metadata_is_what_the_gguf_package_reads():
     fields = gguf.GGUFReader(MIXED).fields.items()
     metadata = io.gguf_metadata(MIXED)

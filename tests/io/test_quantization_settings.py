@@ -62,3 +62,13 @@ def test_floats_that_compressed_tensors_rounds_when_it_runs(tmp_path):
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
     assert decode(jq.io.load_pretrained(tmp_path)["a.weight"]).tolist() == [[0, -1, 5, 1]]
+
+
+def test_awq_divides_an_activations_outputs_by_its_scales(tmp_path):
+    folder, mlp = shutil.copytree(SAMPLES / "awq", tmp_path / "awq"), "model.layers.0.mlp"
+    down, scales = jq.io.load_pretrained(folder)[f"{mlp}.down_proj.weight"], np.arange(1, 97) / 32
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    safetensors.numpy.save_file(tensors | {f"{mlp}.act.scales": np.float16(scales)}, path)
+    weights = jq.io.load_pretrained(folder)
+    assert f"{mlp}.act.scales" not in weights
+    np.testing.assert_allclose(weights[f"{mlp}.down_proj.weight"], decode(down) / scales, 1e-3)
