@@ -1,5 +1,6 @@
 """From the settings in a `config.json` to the example decoder's `Config`."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -126,9 +127,10 @@ def _rotary_frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
 
 
 def _positive(settings: dict[str, Any], name: str) -> float:
-    if not 0 < float(settings[name]) < np.inf:
-        raise ValueError(f"{name} is {settings[name]!r}, and must be a positive number.")
-    return float(settings[name])
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < (value := float(settings[name])) < np.inf:
+            return value
+    raise ValueError(f"{name} is {settings[name]!r}, and must be a positive number.")
 
 
 def count(settings: dict[str, Any], name: str, default: int | None = None) -> int:

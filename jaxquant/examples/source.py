@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
+from jaxquant import lora
 from jaxquant.examples import gguf_model
 from jaxquant.examples.settings import Settings
-from jaxquant.io import errors, folder, gguf, pretrained
+from jaxquant.io import errors, folder, gguf, peft, peft_settings, pretrained
 from jaxquant.io.new_folder import MANIFEST
+from jaxquant.io.unread import Unread
 
 # What a checkpoint has beside its weights and its config.json.
 COMPANIONS = (
@@ -68,8 +71,9 @@ def locate(model: str) -> Path:
     # Some repositories hold the model twice, so other names are tried only if the usual ones fail.
     for weights in ("model*.safetensors*", "*.safetensors*"):
         wanted = ["config.json", "quant*_config.json", MANIFEST, *COMPANIONS, weights]
+        wanted += [peft_settings.CONFIG, folder.ADAPTER_WEIGHTS]
         path = Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
-        if folder.weight_files(path):
+        if any(file.name != folder.ADAPTER_WEIGHTS for file in folder.weight_files(path)):
             break
     return path
 
@@ -89,4 +93,24 @@ def open_model(path: Path, files: contextlib.ExitStack, needs_settings: bool = T
     file = folder.directory_of(path) / "config.json"
     with errors.naming(f"Cannot load {path}"):
         settings = folder.read_json(file) if needs_settings or file.exists() else {}
-    return Model(path, file, settings, pretrained.open_weights(path, files))
+    weights = pretrained.open_weights(path, files)
+    if (path / peft_settings.CONFIG).exists():
+        return Model(path, file, settings, weights | _adapted_weights(path, weights))
+    return Model(path, file, settings, weights)
+
+
+def _adapted_weights(path: Path, weights: dict[str, Any]) -> dict[str, Unread]:
+    """transformers applies the adapters that lie beside a model. These weights become floats."""
+    try:
+        adapters = peft.load_peft(path, like=weights)
+    except ValueError as error:
+        raise ValueError(f"{error} To leave the adapters out, move them out of {path}.") from None
+
+    def merge(name: str) -> Any:
+        return lora.merge(weights[name].load(), adapters[name])
+
+    return {
+        name: Unread(w.shape, w.dtype, None, w.nbytes, functools.partial(merge, name))
+        for name, w in weights.items()
+        if adapters[name] is not None
+    }

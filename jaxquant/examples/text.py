@@ -46,10 +46,10 @@ def load_tokenizer(folder: Path) -> Any:
             settings = json.loads(path.read_bytes())
         # As in transformers, a text is neither cut nor padded unless the caller asks.
         tokenizer = Tokenizer.from_str(json.dumps(settings | {"truncation": None, "padding": None}))
+        # Version 1 has a compile step. Environments with transformers still have an earlier one.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises nothing more specific.
         raise ValueError(f"{path} cannot be read as a tokenizer: {error}") from None
-    # Version 1 has a compile step. Environments with transformers still have an earlier one.
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def windows(tokenizer: Any, source: Path | str, length: int = WINDOW) -> np.ndarray:

@@ -22,7 +22,7 @@ from jaxquant.io.manifest import verified_tensors
 from jaxquant.io.peft_layers import Ties, dotted
 from jaxquant.io.peft_settings import CONFIG, EMBEDDING, LINEAR, PREFIX, Settings
 from jaxquant.io.tensor import Tensor
-from jaxquant.io.unread import flag, take
+from jaxquant.io.unread import Unread, flag, take
 
 # Calibration may put a weight this many times as far from its floats as plain rounding does.
 _ROUNDING_MARGIN = 3
@@ -167,8 +167,7 @@ def _check_is_in_the_model(
 
 def _stands_for(w: Any, stored: np.ndarray, may_be_rounded: bool = True) -> bool:
     """Whether `w` is `stored` in its own dtype or format. One changed row is enough to tell."""
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(w)):
-        raise ValueError("the adapters depend on the values of `like`, so give the real weights.")
+    w = _with_values(w)
     values, want = np.asarray(dequantize(w)), stored.astype(np.float32)
     floats = [a.dtype for a in (values, stored) if jnp.issubdtype(a.dtype, jnp.floating)]
     precision = max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0)
@@ -181,6 +180,12 @@ def _stands_for(w: Any, stored: np.ndarray, may_be_rounded: bool = True) -> bool
         rounding = row_sizes(np.asarray(fake_quantize(want, w.format, axis=w.axis)) - want)
         allowed += _ROUNDING_MARGIN * np.maximum(rounding, rounding.mean())
     return bool((row_sizes(values.astype(np.float32) - want) <= allowed).all())
+
+
+def _with_values(w: Any) -> Any:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(w)):
+        raise ValueError("the adapters depend on the values of `like`, so give the real weights.")
+    return w.load() if isinstance(w, Tensor | Unread) else w
 
 
 def _follow_targets(
@@ -207,7 +212,7 @@ def _follow_targets(
 def _is_copy(name: str, other: str, weights: dict[str, Any]) -> bool:
     if name not in weights or weights[name].shape != weights[other].shape:
         return False
-    first, second = weights[name], weights[other]
+    first, second = _with_values(weights[name]), _with_values(weights[other])
     if is_qarray(second):
         first, second = second, first
     return first is second or _stands_for(first, np.asarray(dequantize(second)))

@@ -107,7 +107,7 @@ def open_weights(path: Path, files: contextlib.ExitStack, will_load: bool = True
         )
         if not all(is_ours):
             weights |= _take_quantized(weights, folder.directory_of(path))
-    used = {shard.path for shard in shards}
+    used = {shard.path for shard in shards} | {path / folder.ADAPTER_WEIGHTS}  # For `load_peft`.
     if path.is_dir() and (unused := [p.name for p in folder.weight_files(path) if p not in used]):
         warnings.warn(f"{path} also holds {unused}, which are no part of the model.", stacklevel=3)
     return dict(sorted(weights.items()))

@@ -106,6 +106,15 @@ def test_stacked_experts_are_read_as_separate_ones(tmp_path):
     assert_identical(checkpoint.load(folder)[1], want)
 
 
+def test_adapters_beside_a_model_are_applied_as_in_transformers(tmp_path):
+    folder = shutil.copytree(DATA / "peers" / "lora", tmp_path / "model")
+    for file in (folder / "adapters").iterdir():
+        file.rename(folder / file.name)
+    config, params = checkpoint.load(folder)
+    with np.load(folder / "expected.npz") as expected:
+        assert_close(llama.logits(params, TOKENS[:, :8], config), expected["logits"], 2e-5)
+
+
 def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
     path = tiny_model.write(tmp_path) / "tokenizer.json"
     cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
@@ -189,6 +198,7 @@ def test_the_model_knows_nothing_of_jaxquant():
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must give"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_theta": float("nan")}, "rope_theta is nan, and must be a positive number"),
+        ({"rope_theta": None}, "rope_theta is None, and must be a positive number"),
         ({"rms_norm_eps": -1}, "rms_norm_eps is -1, and must be a positive number"),
         ({"num_hidden_layers": 2.5}, r"num_hidden_layers is 2\.5, and must be a whole number"),
         ({"num_hidden_layers": 3}, r"holds model\.layers\.2\."),

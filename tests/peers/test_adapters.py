@@ -52,6 +52,16 @@ MODELS = {
     "t5": ("Seq2SeqLM", "t5", WIDTH | {"vocab_size": 32, "d_ff": 24, "d_kv": 8}),
     "bart": ("Seq2SeqLM", "bart", SEQ2SEQ),
     "vit": ("ImageClassification", "vit", VISION),
+    "qwen2_vl": (
+        "ImageTextToText",
+        "qwen2_vl",
+        {
+            "text_config": DECODER
+            | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+            "vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2},
+            "tie_word_embeddings": True,
+        },
+    ),
     "llava": (
         "ImageTextToText",
         "llava",
@@ -86,6 +96,8 @@ def outputs(name, model):
         "ImageClassification": {"pixel_values": image},
         "ImageTextToText": {"input_ids": with_image, "pixel_values": image},
     }.get(MODELS[name][0], {"input_ids": tokens})
+    if name == "qwen2_vl":  # Its images need a processor.
+        inputs = {"input_ids": tokens}
     with torch.no_grad():
         return model.eval()(**inputs)[0].float().numpy()
 

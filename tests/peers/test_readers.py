@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 import safetensors.torch
@@ -63,6 +64,18 @@ def test_settings(kind, changes, tmp_path):
     want = their_logits(tmp_path)
     assert not np.allclose(want, before, atol=1e-3)
     assert_close(our_logits(tmp_path), want, 2e-5)
+
+
+def test_adapters_beside_the_model(tmp_path, normal):
+    writers.tiny(tie_word_embeddings=True).save_pretrained(tmp_path / "floats")
+    weights, folder = jq.io.load_pretrained(tmp_path / "floats"), tmp_path / "both"
+    config = json.loads((tmp_path / "floats" / "config.json").read_text())
+    jq.io.save_pretrained(folder, weights, config=config)
+    before, adapters = their_logits(folder), jq.lora.init(jax.random.key(0), weights)
+    jq.io.save_peft(folder, jax.tree.map(lambda a: normal(*a.shape) / 8, adapters))
+    want = their_logits(folder)
+    assert not np.allclose(want, before, atol=1e-2)
+    assert_close(our_logits(folder), want, 2e-5)
 
 
 @pytest.mark.parametrize("scale_fmt", ["float"])
