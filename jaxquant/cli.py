@@ -16,6 +16,7 @@ import jaxquant as jq
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.calibration.report import briefly, table
 from jaxquant.examples import checkpoint, convert, flags, generate, measure, source, tune
+from jaxquant.io.new_folder import is_model_weights
 from jaxquant.kernels.winners import ROWS
 
 _MODEL_HELP = "a folder, a safetensors or GGUF file, or a name on the Hugging Face hub"
@@ -56,21 +57,22 @@ def _quantize(options: Any, files: contextlib.ExitStack) -> None:
     path = source.locate(options.input)
     convert.check_output(path, options.output)
     model = source.open_model(path, files, needs_settings=bool(options.bits))
-    reason: str | None
     if options.bits:
         _note("Calibrating. For a model of 135 million weights, two cores take five minutes.")
-        reason = convert.compress(model, options.output, options.bits, options.calibration)
+        verdict = convert.compress(model, options.output, options.bits, options.calibration)
     else:
         fmt = flags.chosen_format(options.format, options)
         method: Any = options.method or "absmax"
-        reason = convert.quantize(model, options.output, fmt, method, options.embeddings)
+        # Eight bits lose little in any groups, so those that other programs take come first.
+        may_regroup = options.format == "int8" and options.group_size is None
+        verdict = convert.quantize(
+            model, options.output, fmt, method, options.embeddings, may_regroup
+        )
     before = sum(getattr(w, "nbytes", 0) for w in model.weights.values())
-    after = sum(file.stat().st_size for file in options.output.glob("*.safetensors"))
+    written = options.output.glob("*.safetensors")
+    after = sum(file.stat().st_size for file in written if is_model_weights(file.name))
     print(f"Wrote {options.output}: {after / 1e6:.1f} MB of weights, from {before / 1e6:.1f} MB.")
-    if reason:
-        print(f"Only jaxquant opens it, since {reason}.")
-    else:
-        print("It is a compressed-tensors checkpoint, which transformers opens too.")
+    print(verdict)
 
 
 def _inspect(options: Any, files: contextlib.ExitStack) -> None:

@@ -1,70 +1,121 @@
-"""Writes a quantized copy of a checkpoint. Each way says why only jaxquant opens it, if so."""
+"""Writes a quantized copy of a checkpoint, and says which programs open it."""
 
 import dataclasses
-import shutil
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.examples import checkpoint, gguf_tokenizer, source
+from jaxquant.examples import checkpoint, companions, source
 from jaxquant.formats.format import Format, has_byte_scales
-from jaxquant.io import gguf_metadata, names, pretrained, pretrained_writer
-from jaxquant.io.folder import directory_of
-from jaxquant.io.new_folder import new_folder, write_json, written_files
+from jaxquant.io import architectures, folder, names, pretrained, pretrained_writer
+from jaxquant.io.new_folder import check_unchanged, is_model_weights, new_folder, written_files
+from jaxquant.io.tensor import Tensor
+from jaxquant.io.transformers_limits import why_not_compressed_tensors
 
 _LEAST_SHARD_BYTES = 1 << 24
+_PIECE_WEIGHTS = 1 << 20
 
 
 def check_output(path: Path, output: Path) -> None:
+    """Raises, before any work is done, if writing `output` would lose a file or leave one stale."""
     if path.resolve().is_relative_to(output.resolve()):
         raise ValueError(f"{output} is or holds the input. Name another folder for the output.")
-    written_files(output)
+    of_model = [name for name in written_files(output) if not name.startswith("adapter_")]
+    new = {"config.json", *companions.names(path)}
+    if stale := [name for name in of_model if name not in new and not is_model_weights(name)]:
+        raise FileExistsError(
+            f"Cannot write {output}: it holds another model's {stale[0]}, and {path} has none to "
+            "replace it. Delete that file, or name a new or empty folder."
+        )
+    check_unchanged(output, of_model)
 
 
 def quantize(
-    model: source.Model, output: Path, fmt: Format, method: pretrained.Method, embeddings: bool
-) -> str | None:
-    """Holds one tensor and one shard at a time."""
+    model: source.Model,
+    output: Path,
+    fmt: Format,
+    method: pretrained.Method,
+    embeddings: bool,
+    may_regroup: bool,
+) -> str:
+    """Returns a sentence on what opens the result. Holds one tensor and one shard at a time.
+
+    With `may_regroup`, other groups are used if only those make a compressed-tensors checkpoint.
+    """
     _check_is_float(model)
-
-    def choose(name: str, w: jax.ShapeDtypeStruct) -> Format | None:
-        layer = name.removesuffix(".weight")
-        if w.ndim != 2 or names.is_router(layer) or (_is_table(layer) and not embeddings):
-            return None
-        # transformers rounds scales to the model's dtype, so the codes are chosen against those.
-        return fmt if has_byte_scales(fmt) else dataclasses.replace(fmt, scale_dtype=w.dtype)
-
-    types = {name: jax.ShapeDtypeStruct(w.shape, w.dtype) for name, w in _floats(model).items()}
-    if not any(choose(name, w) for name, w in types.items()):
+    floats = _floats(model)
+    kinds = names.weight_kinds({name: w.shape for name, w in floats.items() if 0 not in w.shape})
+    wanted = ("linear", "head", "embedding") if embeddings else ("linear",)
+    chosen = {name: floats[name] for name, kind in kinds.items() if kind in wanted}
+    if not chosen:
         raise ValueError(f"{model.path} has no float matrix to quantize.")
-    weights = pretrained.with_format(model.weights, choose, method)
-    reason = pretrained_writer.why_not_compressed_tensors(
-        pretrained_writer.types_of(weights), model.settings
-    )
+
+    def marked(fmt: Format) -> dict[str, Any]:
+        choose = functools.partial(_format_of, fmt, chosen)
+        return pretrained.with_format(model.weights, choose, method)
+
+    def why_own(fmt: Format) -> str | None:
+        return why_not_compressed_tensors(pretrained_writer.types_of(marked(fmt)), model.settings)
+
+    note = ""
+    fitted = _with_dividing_groups(fmt, [w.shape[1] for w in chosen.values()])
+    if may_regroup and fitted != fmt and not why_own(fitted):
+        note = f"Groups of {fmt.group_size} do not divide every row, so its format is {fitted}.\n"
+        fmt = fitted
+    reason = why_own(fmt)
     # Half of the largest tensor leaves room for the copies that writing a shard makes.
-    shard_bytes = max(_LEAST_SHARD_BYTES, *(w.nbytes // 2 for w in _floats(model).values()))
-    _write(model, output, weights, bool(reason), shard_bytes)
-    return reason
+    shard_bytes = max(_LEAST_SHARD_BYTES, *(w.nbytes // 2 for w in floats.values()))
+    _write(model, output, marked(fmt), bool(reason), shard_bytes)
+    return note + _what_opens(model, reason)
+
+
+def _format_of(
+    fmt: Format, chosen: dict[str, Any], name: str, w: jax.ShapeDtypeStruct
+) -> Format | None:
+    if name not in chosen:
+        return None
+    # Other programs decode in the scales' dtype, or round the scales to the model's.
+    return fmt if has_byte_scales(fmt) else dataclasses.replace(fmt, scale_dtype=w.dtype)
+
+
+def _with_dividing_groups(fmt: Format, widths: list[int]) -> Format:
+    if not isinstance(fmt.group_size, int):
+        return fmt
+    dividing = (size for size in (fmt.group_size, 32) if not any(n % size for n in widths))
+    return dataclasses.replace(fmt, group_size=next(dividing, "channel"))
+
+
+def _what_opens(model: source.Model, why_own: str | None) -> str:
+    if why_own:
+        return f"Only jaxquant opens it, since {why_own}."
+    # One shard, or another program's copy of the weights, is not what config.json describes.
+    usual = (folder.WEIGHTS, folder.INDEX)
+    is_whole = model.path.suffix == ".gguf" or model.path.name in usual
+    is_whole = is_whole or any((model.path / name).exists() for name in usual)
+    if is_whole and architectures.support(model.settings):
+        return "It is a compressed-tensors checkpoint, which transformers opens too."
+    return "It is a compressed-tensors checkpoint. Only jaxquant is known to open this model."
 
 
 def compress(model: source.Model, output: Path, bits: float, calibration: Path | None) -> str:
+    """Returns a sentence on what opens the result."""
     from jaxquant.examples import compressed, text  # They need an extra that `quantize` does not.
 
     _check_is_float(model)
+    for name, weight in _floats(model).items():
+        _check_finite(model, name, weight, is_weight=True)
     windows = None
     if calibration:
         windows = text.windows(text.load_tokenizer(model.path), calibration, compressed.LENGTH)
     config, params = checkpoint.assemble(model)
     weights = checkpoint.disassemble(model, compressed.compress(config, params, bits, windows))
     _write(model, output, weights, True, pretrained_writer.SHARD_BYTES)
-    return "compressed-tensors cannot express the formats that --bits chooses"
-
-
-def _is_table(layer: str) -> bool:
-    return names.is_embedding(layer) or layer.endswith("lm_head")
+    return _what_opens(model, "compressed-tensors cannot express the formats that --bits chooses")
 
 
 def _floats(model: source.Model) -> dict[str, Any]:
@@ -79,35 +130,50 @@ def _check_is_float(model: source.Model) -> None:
             )
 
 
+def _check_finite(model: source.Model, name: str, tensor: Any, is_weight: bool) -> None:
+    """A tensor that is no weight may hold infinities, as a mask or a bound does."""
+    pieces: Iterator[np.ndarray]
+    if isinstance(tensor, Tensor):
+        size = tensor.nbytes // tensor.dtype.itemsize
+        flat, starts = tensor.view((size,), tensor.dtype), range(0, size, _PIECE_WEIGHTS)
+        pieces = (flat.rows(start, min(size, start + _PIECE_WEIGHTS)).read() for start in starts)
+    else:
+        pieces = iter([np.asarray(tensor.load())])
+    for piece in pieces:
+        values = piece.astype(np.float32, copy=False)
+        if (has_nan := np.isnan(values).any()) or (is_weight and np.isinf(values).any()):
+            raise ValueError(
+                f"Cannot quantize {model.path}: {name} holds {'NaN' if has_nan else 'infinity'}. "
+                "Start from a checkpoint whose weights are all finite."
+            )
+
+
 def _write(
     model: source.Model, output: Path, weights: dict[str, Any], is_own: bool, shard_bytes: int
 ) -> None:
+    floats, types = _floats(model), pretrained_writer.types_of(weights)
+
+    def load(name: str) -> Any:
+        if name in floats:
+            is_weight = types[name][1] is not None or name.endswith(".weight")
+            _check_finite(model, name, floats[name], is_weight)
+        with model.naming():
+            return pretrained.load_weight(name, weights[name])
+
     def loaded() -> Iterator[tuple[str, Any]]:
         total = sum(getattr(w, "nbytes", 0) for w in weights.values())
         with progress_bar(
             desc="Writing", total=total, unit="B", unit_scale=True, disable=None
         ) as progress:
             for name, weight in weights.items():
-                with model.naming():
-                    value = [pretrained.load_weight(name, weight)]
-                yield name, value.pop()  # So that it is not held while the next one is read.
+                yield name, load(name)
                 progress.update(getattr(weight, "nbytes", 0))
 
     with new_folder(output) as draft:
-        _copy_companions(model.path, draft)
+        companions.copy(model.path, draft)
         if is_own:
             pretrained_writer.write_own(draft, loaded(), model.settings, shard_bytes)
         else:
-            types = pretrained_writer.types_of(weights)
             pretrained_writer.write_compressed_tensors(
                 draft, types, loaded(), model.settings, shard_bytes
             )
-
-
-def _copy_companions(path: Path, draft: Path) -> None:
-    if path.suffix == ".gguf":
-        write_json(draft / "tokenizer.json", gguf_tokenizer.describe(gguf_metadata(path)))
-        return
-    for pattern in source.COMPANIONS:
-        for file in filter(Path.is_file, directory_of(path).glob(pattern)):
-            shutil.copyfile(file, draft / file.name)

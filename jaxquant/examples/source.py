@@ -8,24 +8,11 @@ from typing import Any
 
 from jaxquant import lora
 from jaxquant.examples import gguf_model
+from jaxquant.examples.companions import COMPANIONS
 from jaxquant.examples.settings import Settings
 from jaxquant.io import errors, folder, gguf, peft, peft_settings, pretrained
 from jaxquant.io.new_folder import MANIFEST
 from jaxquant.io.unread import Unread
-
-# What a checkpoint has beside its weights and its config.json.
-COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*.json",
-    "*.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "*processor_config.json",
-    "LICENSE*",
-)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import math
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,9 +14,10 @@ from jax import lax
 from jaxquant.formats.elements import E4M3, Element
 from jaxquant.formats.format import Format, element_of, has_byte_scales
 from jaxquant.formats.packing import unpack
-from jaxquant.formats.qarray import PermutedQArray, QArray
+from jaxquant.formats.qarray import PermutedQArray, QArray, is_qarray
 from jaxquant.formats.trees import Shape
 from jaxquant.io import bit_fields
+from jaxquant.io.names import is_expert
 from jaxquant.io.unread import by_rows
 
 # Formats whose group size and scales are fixed by a standard, and their names in the library.
@@ -23,6 +27,11 @@ _STANDARD = {
     "mxfp8": "mxfp8-quantized",
 }
 _USUAL_GROUPS = (128, 64, 32, 16)
+# Output layers that a file leaves out when they are tied to the embedding.
+_TIED_HEADS = ("lm_head", "lm_head.decoder", "predictions.decoder", "embed_out", "proj_out")
+
+# The shape of each tensor by its name, and its format if it is quantized.
+Types = dict[str, tuple[Shape, Format | None]]
 
 
 def why_not_writable(name: str, shape: Shape, fmt: Format) -> str | None:
@@ -69,30 +78,104 @@ def _nearest(fmt: Format, inputs: int) -> Format:
     )
 
 
-def describe(types: dict[str, tuple[Shape, Format | None]]) -> dict[str, Any]:
-    """The `quantization_config` of tensors with these shapes and formats."""
-    targets: dict[Format, list[str]] = {}
-    ignored = [] if "lm_head.weight" in types else ["lm_head"]
-    for name, (shape, fmt) in types.items():
-        layer = name.removesuffix(".weight")
-        if fmt is not None:
-            is_one_group = isinstance(fmt.group_size, int) and fmt.group_size > shape[1]
-            fmt = dataclasses.replace(fmt, group_size="channel") if is_one_group else fmt
-            targets.setdefault(fmt, []).append(layer)
-        elif len(shape) == 2 and layer != name:
-            ignored.append(layer)
-    layouts = {_layout(fmt) for fmt in targets}
-    groups = {
-        f"group_{i}": {"targets": layers, "weights": _scheme(fmt), "format": _layout(fmt)}
-        for i, (fmt, layers) in enumerate(targets.items())
+def with_dividing_int8_groups(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values, with int8's groups cut shorter where that makes them divide every row."""
+    grouped = {
+        name: q
+        for name, q in weights.items()
+        if is_qarray(q) and q.ndim == 2 and q.axis == 1 and _is_grouped_int8(q.format)
     }
+    if not any(q.shape[1] % q.format.group_size for q in grouped.values()):
+        return dict(weights)
+    size = math.gcd(*(n for q in grouped.values() for n in (q.shape[1], q.format.group_size)))
+    if size < min(_USUAL_GROUPS):
+        return dict(weights)
+
+    def cut(q: QArray) -> QArray:
+        scales = q.scales[:, np.arange(0, q.shape[1], size) // int(q.format.group_size)]
+        fmt = dataclasses.replace(q.format, group_size=size)
+        return dataclasses.replace(q, scales=scales, format=fmt)
+
+    return {**weights, **{name: cut(q) for name, q in grouped.items()}}
+
+
+def _is_grouped_int8(fmt: Format) -> bool:
+    plain = Format("int8", group_size=fmt.group_size, scale_dtype=fmt.scale_dtype)
+    return fmt == plain and isinstance(fmt.group_size, int) and not has_byte_scales(fmt)
+
+
+def layers_by_format(types: Types) -> dict[Format | None, list[str]]:
+    """Formats that the library describes alike count as one. None has the float matrices."""
+    layers: dict[Format | None, list[str]] = {}
+    for name, (shape, fmt) in types.items():
+        if len(shape) != 2 or not name.endswith(".weight"):
+            continue
+        if fmt is not None and isinstance(fmt.group_size, int) and fmt.group_size > shape[1]:
+            fmt = dataclasses.replace(fmt, group_size="channel")
+        if fmt is not None and not has_byte_scales(fmt):
+            fmt = dataclasses.replace(fmt, scale_dtype=np.dtype(np.float32))
+        layers.setdefault(fmt, []).append(name.removesuffix(".weight"))
+    return layers
+
+
+def describe(types: Types) -> dict[str, Any]:
+    """The `quantization_config` of tensors with these shapes and formats."""
+    by_format = layers_by_format(types)
+    every_layer = [layer for layers in by_format.values() for layer in layers]
+    quantized = {fmt: layers for fmt, layers in by_format.items() if fmt}
+    groups: list[tuple[list[str], Format]] = []
+    if len(quantized) == 1:
+        groups = [(["Linear"], fmt) for fmt in quantized]
+    else:
+        # transformers gives the experts the scheme of the first pattern that mentions them.
+        for are_experts in (True, False):
+            for fmt, layers in quantized.items():
+                if chosen := [layer for layer in layers if is_expert(layer) == are_experts]:
+                    groups.append((_patterns(chosen, every_layer), fmt))
+    tied = [head for head in _TIED_HEADS if not any(n.endswith(head) for n in every_layer)]
+    layouts = {_layout(fmt) for fmt in quantized}
     return {
         "quant_method": "compressed-tensors",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": ignored,
+        "config_groups": {
+            f"group_{i}": {"targets": targets, "weights": _scheme(fmt), "format": _layout(fmt)}
+            for i, (targets, fmt) in enumerate(groups)
+        },
+        "ignore": _patterns([*by_format.get(None, ()), *tied], every_layer),
+        # transformers then decodes each tensor as it reads it, whatever its layer's name or class,
+        # and not on the first call. It can do so only for one scheme.
+        "dequantize": len(quantized) == 1,
     }
+
+
+def _patterns(layers: list[str], every_layer: list[str]) -> list[str]:
+    """Targets that match `layers` and no others, under any prefix.
+
+    A module's name begins with "model." or the like in some classes, and not in others.
+    """
+    others = set(every_layer) - set(layers)
+    taken = {ending for layer in others for ending in _endings(_any_expert(layer))}
+    exact, endings = [], []
+    for layer in layers:
+        whole, *shorter = _endings(_any_expert(layer))
+        # A name's last part alone, such as "dense", may be that of a layer that is not in the file.
+        bare = [name for name in shorter[:1] if "." in name or name in _TIED_HEADS]
+        free = [name for name in (*bare, whole) if name not in taken]
+        if free:
+            endings.append(re.escape(free[0]).replace(r"\*", r"\d+"))
+        else:
+            exact.append(layer)
+    return [f"re:(.*\\.)?({'|'.join(dict.fromkeys(endings))})$"] * bool(endings) + exact
+
+
+def _any_expert(layer: str) -> str:
+    return re.sub(r"\bexperts\.\d+\.", "experts.*.", layer)
+
+
+def _endings(layer: str) -> Iterable[str]:
+    parts = layer.split(".")
+    return (".".join(parts[i:]) for i in range(len(parts)))
 
 
 def _layout(fmt: Format) -> str:

@@ -60,7 +60,7 @@ def tie(loaded: Any, saved: Any, like: Any) -> Any:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    if jax.tree.structure(a) != jax.tree.structure(b):
+    if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return all(x is y or np.all(x == y) for x, y in pairs)

@@ -13,20 +13,16 @@ import numpy as np
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.qarray import QArray, is_qarray
-from jaxquant.formats.trees import Shape
 from jaxquant.formats.validate import validate
 from jaxquant.io import checkpoint, compressed_tensors_writer, safetensors_file
+from jaxquant.io.compressed_tensors_writer import Types
 from jaxquant.io.errors import naming
 from jaxquant.io.folder import INDEX, WEIGHTS
 from jaxquant.io.leaves import on_host
-from jaxquant.io.names import is_embedding, is_router
 from jaxquant.io.new_folder import new_folder, write_json
+from jaxquant.io.transformers_limits import needing_floats, why_not_compressed_tensors
 
 SHARD_BYTES = 1 << 31
-# The matrices of these are `[in, out]`, in layers that compressed-tensors does not replace.
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt")
-
-Types = dict[str, tuple[Shape, Format | None]]
 
 
 def save_pretrained(
@@ -35,9 +31,10 @@ def save_pretrained(
     *,
     config: Mapping[str, Any],
 ) -> None:
-    """Writes a compressed-tensors checkpoint, which transformers and vLLM open.
+    """Writes a compressed-tensors checkpoint. docs/transformers.md says which transformers opens.
 
-    The folder appears whole or not at all. It must be new, empty, or as jaxquant wrote it.
+    The folder must be new, or hold only files that jaxquant wrote. The weights and `config.json`
+    there are replaced, together or not at all. A tokenizer or adapters stay.
 
     Args:
       folder: where to write. A tokenizer is not written, so copy one in afterwards.
@@ -46,7 +43,8 @@ def save_pretrained(
       config: the contents of the model's `config.json`. Its `quantization_config` is replaced.
 
     Raises:
-      ValueError: for a format that compressed-tensors cannot express. It names the nearest one.
+      ValueError: for formats that compressed-tensors cannot express, or that transformers would
+        not read rightly in this model. It names those that would do.
 
     Example:
       >>> weights = {"layer.weight": jq.quantize(jnp.ones((8, 128)), "int4", axis=1)}
@@ -61,13 +59,14 @@ def save_pretrained(
             isinstance(name, str) and hasattr(w, "shape") for name, w in weights.items()
         ):
             raise ValueError("weights must be a flat dict from names to arrays and QArrays.")
-        if decoded := [n for n, w in weights.items() if is_qarray(w) and _needs_floats(n, config)]:
+        if decoded := needing_floats(types_of(weights), config):
             warnings.warn(
                 f"transformers takes no quantized embedding or router, so {decoded[0]!r} and "
                 f"{len(decoded) - 1} more are written as the floats that they stand for.",
                 stacklevel=2,
             )
             weights = {**weights, **{name: dequantize(weights[name]) for name in decoded}}
+        weights = compressed_tensors_writer.with_dividing_int8_groups(weights)
         types = types_of(weights)
         if reason := why_not_compressed_tensors(types, config):
             raise ValueError(f"{reason}. `jaxquant.save` stores every format.")
@@ -79,26 +78,7 @@ def types_of(weights: Mapping[str, Any]) -> Types:
     def format_of(w: Any) -> Format | None:
         return None if isinstance(w, jax.Array) else getattr(w, "format", None)
 
-    return {name: (w.shape, format_of(w)) for name, w in weights.items()}
-
-
-def why_not_compressed_tensors(types: Types, config: Mapping[str, Any]) -> str | None:
-    for name, (shape, fmt) in types.items():
-        if fmt is None:
-            continue
-        if config.get("model_type") in _TRANSPOSED_MODELS:
-            return "compressed-tensors has no place for this model's transposed layers"
-        if _needs_floats(name, config):
-            return "transformers takes no quantized embedding or router"
-        if reason := compressed_tensors_writer.why_not_writable(name, shape, fmt):
-            return f"at {name!r}: {reason}"
-    return None
-
-
-def _needs_floats(name: str, config: Mapping[str, Any]) -> bool:
-    layer = name.removesuffix(".weight")
-    is_tied_head = layer.endswith("lm_head") and bool(config.get("tie_word_embeddings"))
-    return is_tied_head or is_embedding(layer) or is_router(layer)
+    return {name: (np.shape(w), format_of(w)) for name, w in weights.items()}
 
 
 def write_compressed_tensors(
@@ -146,7 +126,13 @@ def write_own(
 
 def _write_config(draft: Path, config: Mapping[str, Any], quantization: Any) -> None:
     replaced = ("quantization_config", "compression_config")
-    kept = {name: value for name, value in config.items() if name not in replaced}
+
+    def without_those(part: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in part.items() if name not in replaced}
+
+    kept = without_those(config)
+    if isinstance(kept.get("text_config"), Mapping):  # Readers look there too.
+        kept["text_config"] = without_those(kept["text_config"])
     with naming("config"):
         write_json(
             draft / "config.json", kept | ({replaced[0]: quantization} if quantization else {})

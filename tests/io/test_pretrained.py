@@ -304,7 +304,7 @@ def test_mixed_formats_in_shards_come_back(tmp_path, normal, monkeypatch, small_
     [
         (jq.Format("nf4", group_size=32, double_quant=True), jq.Format("int4", group_size=32)),
         (jq.Format("int4", group_size=64), jq.Format("int4", group_size=32)),
-        (jq.Format("int8", rotate=True), jq.Format("int8")),
+        (jq.Format("int8", rotate=True), jq.Format("int8", group_size=32)),
         (
             jq.Format("int5", group_size=16, offset="float"),
             jq.Format("int5", group_size=16, offset="int"),
@@ -339,6 +339,40 @@ def test_what_transformers_cannot_keep_quantized(tmp_path):
     with pytest.warns(UserWarning, match=f"{name}' and 0 more are written as the floats"):
         io.save_pretrained(tmp_path, weights, config={})
     np.testing.assert_allclose(io.load_pretrained(tmp_path)[name], decode(weights[name]), 1e-6)
+
+
+def test_int8_groups_are_cut_to_divide_every_row_and_keep_their_values(tmp_path, normal):
+    weights = {f"{n}.weight": jq.quantize(normal(4, n), "int8", axis=1) for n in (32, 96, 128)}
+    io.save_pretrained(tmp_path, weights, config={})
+    for name, q in io.load_pretrained(tmp_path).items():
+        assert q.format == jq.Format("int8", group_size=32)
+        np.testing.assert_array_equal(decode(q), decode(weights[name]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "formats", "message"),
+    [
+        ("qwen3_moe", {"experts.0.up": "nvfp4"}, "cannot decode experts"),
+        ("qwen3_moe", {"experts.0.up": "int4", "experts.1.up": "int8"}, "all in one format"),
+        ("qwen3_moe", {"experts.0.up": None, "q": "int8"}, "every expert to be quantized"),
+        ("llama4", {"q": "int8"}, "only in floats"),
+        ("t5", {"q": "int8", "k": "int4"}, "only in one format"),
+        ("new", {"q": "nvfp4"}, "untested.*integers with no offset"),
+    ],
+)
+def test_what_transformers_would_misread_is_refused(kind, formats, message, tmp_path, normal):
+    w = normal(4, 128)
+    weights = {f"{n}.weight": jq.quantize(w, f, axis=1) if f else w for n, f in formats.items()}
+    with pytest.raises(ValueError, match=message):
+        io.save_pretrained(tmp_path, weights, config={"model_type": kind})
+
+
+def test_layers_whose_names_end_alike_keep_their_own_formats(tmp_path, normal):
+    formats = {"up": "int4", "a.up": "int8", "b.a.up": "int3", "c.a.up": "int4"}
+    weights = {f"{n}.weight": jq.quantize(normal(4, 128), f, axis=1) for n, f in formats.items()}
+    io.save_pretrained(tmp_path, weights, config={})
+    for name, q in io.load_pretrained(tmp_path).items():
+        np.testing.assert_array_equal(decode(q), decode(weights[name]))
 
 
 def test_a_failure_leaves_the_old_folder_whole(tmp_path, normal):

@@ -37,7 +37,7 @@ def folder(tmp_path):
 @pytest.fixture
 def writers(floats, folder):
     return {
-        "command": lambda: cli.main(["quantize", str(floats), str(folder), "--format", "nvfp4"]),
+        "command": lambda: cli.main(["quantize", str(floats), str(folder), "--format", "int8"]),
         "save_pretrained": lambda: io.save_pretrained(folder, WEIGHTS, config={}),
         "save_peft": lambda: io.save_peft(folder, ADAPTERS),
     }
