@@ -1,8 +1,6 @@
 """`guard`, which skips bad steps and keeps the loss scale, and what reads its state."""
 
-import collections
 import functools
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -12,20 +10,32 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxquant.optim import leaves, skipping
+from jaxquant.optim import leaves, scaled_gradients, skipping
 from jaxquant.optim.arguments import SCALE, check, checked_inner
-from jaxquant.optim.loss_scale import DynamicScale, adjusted
+from jaxquant.optim.frozen import FrozenLeaves
+from jaxquant.optim.loss_scale import DynamicScale
 from jaxquant.optim.nnx_adapters import with_adapters_restored
 from jaxquant.optim.norm import squared_norm
+from jaxquant.optim.progress import MOST_SKIPPED, Progress, advanced
+from jaxquant.optim.stopping import stop_if
+from jaxquant.optim.surroundings import surroundings_of
 
 LossScale = ArrayLike | Literal["dynamic"] | DynamicScale | None
 
-_HARMLESS_SCALE = 16  # Clipping that is off by no more than this still lets a model learn.
+_SPOILED = (
+    "`optax.MultiSteps` has added a gradient that is not finite to its sum, which it never clears, "
+    "so no later step can be taken. Use `adamw(accumulate_steps=...)`, or put it inside the guard: "
+    "`jaxquant.optim.guard(optax.MultiSteps(...))`."
+)
+_REJECTED = (
+    "`optax.apply_if_finite` has rejected so many steps in a row that training has stopped. It "
+    "hides overflows from the loss scale. Remove it, since the guard skips bad steps itself."
+)
 
 
 class GuardState(NamedTuple):
     loss_scale: jax.Array | None  # None if this guard does not scale.
-    good_steps: jax.Array  # In a row, since a dynamic scale last changed.
+    good_steps: jax.Array  # A packed `Progress`.
     skipped_steps: jax.Array
     grads_finite: jax.Array
     grad_norm: jax.Array
@@ -41,8 +51,9 @@ def guard(
     """Gives `inner` unscaled float32 gradients, and undoes any step on which they are bad.
 
     A step is bad if the float32 sum of their squares is not finite. Its updates are then zero, and
-    the state of `inner` stays bit for bit as it was. Put the whole optimizer inside: what comes
-    before the guard sees scaled gradients, and what comes after it still runs on a bad step.
+    the state of `inner` stays bit for bit as it was. The gradients of frozen leaves do not count.
+    `update` raises after 100 bad steps in a row, and if the loss scale cannot work: because the
+    loss is not scaled, or because clipping or another optimizer is outside the guard.
 
     Args:
       inner: any optax transformation. It sees None for integer leaves and those of a `QArray`.
@@ -56,6 +67,7 @@ def guard(
       [-1.0, -2.0]
     """
     wrapped, rule = checked_inner(inner), _checked_rule(loss_scale)
+    frozen = FrozenLeaves(wrapped, uses_all=isinstance(inner, skipping.Skipping))
 
     def init(params: Any) -> GuardState:
         scale = rule.initial if isinstance(rule, DynamicScale) else rule
@@ -71,31 +83,41 @@ def guard(
     def update(
         updates: Any, state: Any, params: Any = None, **extra: Any
     ) -> tuple[Any, GuardState]:
-        like = updates if params is None else params
+        like, given, around = (
+            updates if params is None else params,
+            updates,
+            surroundings_of(updates),
+        )
         gradients, params = leaves.trained_pair(updates, params)
-        scale, good_steps = state.loss_scale, state.good_steps
+        scale = state.loss_scale
         inner_state = with_adapters_restored(wrapped, state.inner_state, params)
+        if scale is not None and not (isinstance(rule, int | float) and rule == 1):
+            gradients = scaled_gradients.with_offsets_scaled(gradients, around, scale)
+            scaled_gradients.refuse_other_optimizers(given, around)
+        if isinstance(rule, DynamicScale):
+            scaled_gradients.refuse_hidden_overflows(around)
+        gradients, used = frozen.set_aside(gradients, inner_state, params, extra, around.after)
 
         def step() -> tuple[Any, Any]:
             wide = leaves.widen(gradients)
-            unscaled = wide if scale is None else jax.tree.map(lambda g: g / state.loss_scale, wide)
+            unscaled = wide if scale is None else jax.tree.map(lambda g: g / scale, wide)
             return wrapped.update(unscaled, inner_state, params, **extra)
 
-        squares = squared_norm(gradients, axis_name, 1.0 if scale is None else scale)
-        is_good = jnp.isfinite(squares)
+        squares = squared_norm(list(used.values()), axis_name, 1.0 if scale is None else scale)
+        norm, before = jnp.sqrt(squares), Progress.unpack(state.good_steps)
+        next_scale, progress, stopped = advanced(rule, scale, before, state.grad_norm, norm)
+        for accumulator in around.accumulators:
+            stopped |= _stop_if_spoiled(accumulator, used, squares, axis_name)
+        is_good = jnp.isfinite(squares) & ~stopped
         if isinstance(inner, skipping.Skipping):
             extra |= {skipping.IS_GOOD: is_good, skipping.SQUARED_NORM: squares}
             updates, stepped = step()
             updates = _zero_unless(is_good, updates)
         else:
             updates, stepped = _step_if(is_good, step, inner_state)
-        if isinstance(rule, DynamicScale):
-            scale, good_steps = adjusted(rule, scale, good_steps, is_good)
-        elif rule is not None:  # It may be an injected hyperparameter that has changed.
-            scale = jnp.array(rule, jnp.float32)
         skipped = jnp.where(is_good, state.skipped_steps, optax.safe_increment(state.skipped_steps))
-        state = GuardState(scale, good_steps, skipped, is_good, jnp.sqrt(squares), stepped)
-        return leaves.with_untrained(updates, like), state
+        state = GuardState(next_scale, progress.pack(), skipped, is_good, norm, stepped)
+        return around.as_expected(leaves.with_untrained(updates, like), given), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -108,6 +130,19 @@ def _checked_rule(loss_scale: LossScale) -> Any:
             "loss_scale", loss_scale, (f"None, 'dynamic', a DynamicScale or {SCALE[0]}", SCALE[1])
         )
     return loss_scale
+
+
+def _stop_if_spoiled(
+    accumulator: optax.MultiStepsState, used: Any, squares: jax.Array, axis_name: Hashable | None
+) -> jax.Array:
+    """`MultiSteps` clears its sum by multiplying it by zero, so a NaN in it stays for good."""
+    sums = [a for path, a in leaves.floats_by_path(accumulator.acc_grads).items() if path in used]
+    zero = jnp.zeros_like(squares)
+
+    def nan_if_spoiled() -> jax.Array:
+        return zero + squared_norm([a - a for a in sums], axis_name)
+
+    return stop_if({_SPOILED: lax.cond(jnp.isfinite(squares), lambda: zero, nan_if_spoiled) != 0})
 
 
 def _step_if(is_good: jax.Array, step: Callable[[], Any], state: Any) -> tuple[Any, Any]:
@@ -141,7 +176,12 @@ def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
       >>> float(jq.optim.scale_loss(0.5, state))
       64.0
     """
-    return jnp.asarray(loss, jnp.float32) * _scale_in(state)
+    scale = _scale_in(state)
+    for wrapper in leaves.nodes_of(optax.ApplyIfFiniteState, state):
+        if leaves.nodes_of(GuardState, wrapper):  # That guard does not run on a rejected step.
+            stopped = stop_if({_REJECTED: _array(wrapper.notfinite_count) >= 2 * MOST_SKIPPED})
+            scale = jnp.where(stopped, jnp.nan, scale)
+    return jnp.asarray(loss, jnp.float32) * scale
 
 
 def metrics(state: optax.OptState) -> dict[str, jax.Array]:
@@ -199,33 +239,7 @@ def _scale_in(state: Any) -> jax.Array:
             f"state holds {len(scales)} guards with a loss_scale, but a loss has only one. Set it "
             "on one `guard` around all the optimizers, and leave theirs as None."
         )
-    if scales and _follows_a_stateless_step(state) and _may_be_large(scales[0]):
-        warnings.warn(
-            "A transformation comes before the guard in this chain, so it sees gradients that are "
-            "multiplied by the loss scale. If it clips them, the model will hardly learn. Use "
-            "`adamw(clip_norm=...)`, or put the whole chain inside `guard`.",
-            stacklevel=3,
-        )
     return scales[0] if scales else jnp.ones((), jnp.float32)
-
-
-def _may_be_large(scale: jax.Array) -> bool:
-    return isinstance(scale, jax.core.Tracer) or bool((scale > _HARMLESS_SCALE).any())
-
-
-def _follows_a_stateless_step(state: Any) -> bool:
-    """Clipping keeps an `EmptyState`. `chain` keeps a tuple, and `named_chain` an ordered dict."""
-    if isinstance(state, GuardState):
-        return state.loss_scale is None and _follows_a_stateless_step(state.inner_state)
-    if jax.tree_util.all_leaves([state]):
-        return False
-    children = jax.tree.leaves(state, is_leaf=lambda node: node is not state)
-    if type(state) in (tuple, collections.OrderedDict):
-        for i, child in enumerate(children):
-            scales = any(g.loss_scale is not None for g in leaves.nodes_of(GuardState, child))
-            if scales and leaves.nodes_of(optax.EmptyState, children[:i]):
-                return True
-    return any(map(_follows_a_stateless_step, children))
 
 
 def _array(field: Any) -> jax.Array:

@@ -1,11 +1,14 @@
 """Which leaves are trained, and what the others get."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.qarray import is_qarray
+
+Path = tuple[Any, ...]
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -27,6 +30,16 @@ def nodes_of(kind: Any, tree: Any) -> list[Any]:
     """The outermost nodes of that type."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def floats_by_path(tree: Any) -> dict[Path, Any]:
+    """A leaf keeps its path under `optax.masked` and `optax.partition`."""
+    return {path: leaf for path, leaf in jax.tree.leaves_with_path(tree) if is_inexact(leaf)}
+
+
+def replaced(tree: Any, values: Mapping[Path, Any]) -> Any:
+    """`tree`, with these values at their paths."""
+    return jax.tree.map_with_path(values.get, tree) if values else tree
 
 
 def trained(tree: Any, like: Any = None) -> Any:

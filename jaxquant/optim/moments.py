@@ -14,6 +14,7 @@ from jaxquant.optim import leaves, packed_step, skipping
 from jaxquant.optim.arguments import DECAY, NOT_NEGATIVE, check, check_choice
 from jaxquant.optim.packed_moments import FIRST, SECOND
 from jaxquant.optim.rounding import seeds
+from jaxquant.optim.surroundings import surroundings_of
 
 Moments = Literal["float32", "int8"]
 
@@ -73,11 +74,12 @@ def scale_by_adam(
         gradients = leaves.widen(leaves.trained(updates, params))
         count = optax.safe_increment(state.count)
         if moments == "float32":
-            updates, mu, nu = rule.step(gradients, state.mu, state.nu, count, is_good)
+            directions, mu, nu = rule.step(gradients, state.mu, state.nu, count, is_good)
         else:
-            updates, mu, nu = _step_packed(rule, gradients, state, count, is_good)
+            directions, mu, nu = _step_packed(rule, gradients, state, count, is_good)
         state = state._replace(count=skipping.select(is_good, count, state.count), mu=mu, nu=nu)
-        return leaves.with_untrained(updates, like), state
+        directions = leaves.with_untrained(directions, like)
+        return surroundings_of(updates).as_expected(directions, updates), state
 
     return skipping.Skipping(init, update)
 

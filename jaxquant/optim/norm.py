@@ -42,10 +42,21 @@ def _in_jnp(
         varying, leaf = jax.typeof(array).manual_axis_type.varying, leaves.widen(array) / scale
         squares = jnp.square(jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf)
         by_axes[tuple(n for n in names if n in varying)].append(squares.sum(dtype=jnp.float32))
-    sums = (lax.psum(jnp.stack(parts).sum(), axes) for axes, parts in by_axes.items())
+    untyped = [n for n in names if n not in jax.typeof(lax.axis_index(n)).manual_axis_type.varying]
+    sums = (
+        lax.psum(_summed_where_unlike(jnp.stack(parts), untyped).sum(), axes)
+        for axes, parts in by_axes.items()
+    )
     total = sum(sums, jnp.zeros((), jnp.float32))
-    # Where types do not say what varies, as under `check_vma=False`, this still makes all agree.
     return lax.pmax(jnp.where(jnp.isnan(total), jnp.inf, total), names) if names else total
+
+
+def _summed_where_unlike(sums: jax.Array, names: list[Hashable]) -> jax.Array:
+    """Under `check_vma=False` no type says what is sharded, but replicas have the same sums."""
+    for name in names:
+        everyones = lax.all_gather(sums, name)
+        sums = jnp.where((everyones == everyones[:1]).all(0), sums, everyones.sum(0))
+    return sums
 
 
 def clip_by_norm(limit: Any, axis_name: Hashable | None) -> skipping.Skipping:

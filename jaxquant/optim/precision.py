@@ -13,7 +13,10 @@ from jax import lax
 from jaxquant.formats.trees import path_name
 from jaxquant.optim import leaves, skipping
 from jaxquant.optim.arguments import check_choice, checked_inner
+from jaxquant.optim.later_stages import LaterStages
 from jaxquant.optim.rounding import round_stochastically, round_to_nearest, seeds
+from jaxquant.optim.stage import Stage
+from jaxquant.optim.surroundings import surroundings_of
 
 Rounding = Literal["master", "stochastic"]
 
@@ -38,7 +41,7 @@ def keep_precision(
     """Runs `inner` in float32, and rounds its step so that 16-bit parameters lose none of it.
 
     The updates are float32, and take each parameter to its new value under `apply_updates`.
-    So `inner` must make the whole step, learning rate included. `update` needs `params`.
+    A rate, schedule or decay that is chained after it is allowed for. `update` needs `params`.
 
     Args:
       inner: any optax transformation. It sees None for integer leaves and those of a `QArray`.
@@ -79,8 +82,9 @@ def keep_precision(
             raise ValueError(
                 "params is missing, and rounding needs it. Call `update(grads, state, params)`."
             )
-        like = params
+        like, given, around = params, updates, surroundings_of(updates)
         gradients, params = leaves.trained_pair(updates, params)
+        later = LaterStages(around, params, keeps_precision)
         if rounding == "master":
             wide = jax.tree.map_with_path(resumed, params, state.master)
         else:
@@ -91,6 +95,10 @@ def keep_precision(
         updates, inner_state = wrapped.update(
             leaves.widen(gradients), state.inner_state, wide, **extra
         )
+        updates = later.applied(updates)
+        unrounded = {
+            p: u for p, u in leaves.floats_by_path(updates).items() if p in later.rounded_later
+        }
         moved, is_good = optax.apply_updates(wide, updates), extra.get(skipping.IS_GOOD, True)
 
         if rounding == "master":
@@ -107,10 +115,15 @@ def keep_precision(
             places = lax.optimization_barrier(list(np.arange(tree.num_leaves, dtype=np.uint32)))
             rounded = functools.partial(_rounded_update, drawn=drawn)
             updates = jax.tree.map(rounded, params, updates, moved, tree.unflatten(places))
-        return leaves.with_untrained(updates, like), state
+        updates = leaves.replaced(later.undone(updates, is_good), unrounded)
+        return around.as_expected(leaves.with_untrained(updates, like), given), state
 
     can_skip = isinstance(inner, skipping.Skipping)
     return (skipping.Skipping if can_skip else optax.GradientTransformationExtraArgs)(init, update)
+
+
+def keeps_precision(stage: Stage) -> bool:
+    return bool(leaves.nodes_of(PrecisionState, stage.state))
 
 
 def _widths(params: Any) -> tuple[tuple[str, ...], tuple[bool, ...]]:

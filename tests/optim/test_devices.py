@@ -72,18 +72,18 @@ def test_shard_map_shares_the_decision_and_the_rounding(options, check_vma, norm
     grads = [normal(128, 128), normal(128, 128)]
     replicas, seen = two_steps(params, grads)
     assert (replicas == replicas[:1]).all() and (replicas[0] != params[1]).any()
-    if check_vma:
-        np.testing.assert_allclose(seen["grad_norm"], np.linalg.norm(grads) / 2**15, rtol=1e-5)
+    np.testing.assert_allclose(seen["grad_norm"], np.linalg.norm(grads) / 2**15, rtol=1e-5)
     grads[0][127, 0] = np.nan
     replicas, seen = two_steps(params, grads)
     assert_same_bits(replicas, np.stack([params[1]] * 8))
     np.testing.assert_array_equal(seen["loss_scale"], 2**13)
 
 
-def test_clipping_under_shard_map_uses_the_whole_norm(normal):
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_clipping_under_shard_map_uses_the_whole_norm(check_vma, normal):
     tx, params, g = adamw(0.1, eps=1, clip_norm=1, axis_name="model"), normal(16), normal(16)
 
-    @jax.shard_map(mesh=make_mesh(), in_specs=P("model"), out_specs=P("model"))
+    @jax.shard_map(mesh=make_mesh(), in_specs=P("model"), out_specs=P("model"), check_vma=check_vma)
     def one_step(params, g):
         return step(tx, params, tx.init(params), g)[0]
 

@@ -50,7 +50,7 @@ def scales_after(rule, steps):
     tx, scales = guard(optax.identity(), loss_scale=rule), []
     state, update = tx.init(0.0), jax.jit(tx.update)
     for is_good in steps:
-        state = update(1.0 if is_good else np.inf, state)[1]
+        state = update(scale_loss(1.0 if is_good else np.inf, state), state)[1]
         scales.append(float(metrics(state)["loss_scale"]))
     return scales
 
@@ -132,25 +132,7 @@ def test_all_finite():
         assert not all_finite([good, bad])
 
 
-@pytest.mark.parametrize("read", [metrics, lambda state: scale_loss(1.0, state)])
-def test_clipping_before_a_guard_that_scales_is_warned_of(read):
-    clip, scaled, w = optax.clip_by_global_norm(1), adamw(1e-3, loss_scale="dynamic"), jnp.ones(2)
-    for tx in (
-        optax.chain(clip, scaled),
-        optax.named_chain(("clip", clip), ("adam", scaled)),
-        optax.partition({0: optax.chain(optax.chain(clip), optax.chain(scaled))}, 0),
-    ):
-        with pytest.warns(UserWarning, match="before the guard.*clip_norm"):
-            read({"opt_state": tx.init(w)})
-    for tx in (
-        optax.chain(clip, adamw(1e-3)),
-        guard(optax.chain(clip, adamw(1e-3)), loss_scale="dynamic"),
-        adamw(1e-3, loss_scale="dynamic", clip_norm=1),
-    ):
-        read(tx.init(w))  # Any warning is an error here.
-
-
-def test_in_the_manuals_recipe_a_frozen_leafs_overflow_counts_for_nothing():
+def test_the_overflow_of_a_leaf_frozen_beside_the_guard_counts_for_nothing():
     parts = {"frozen": optax.set_to_zero(), "trained": adamw(0.5, loss_scale="dynamic")}
     params = dict.fromkeys(parts, jnp.ones(2, jnp.float16))
     tx = optax.partition(parts, {name: name for name in parts})

@@ -1,0 +1,66 @@
+"""What a guard's neighbours do with gradients that are still multiplied by its loss scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant.formats.trees import path_name
+from jaxquant.optim import leaves
+from jaxquant.optim.dataflow import Effect
+from jaxquant.optim.precision import keeps_precision
+from jaxquant.optim.stage import through
+from jaxquant.optim.surroundings import Surroundings
+
+
+def with_offsets_scaled(gradients: Any, around: Surroundings, scale: jax.Array) -> Any:
+    """Multiplies what earlier stages have added, such as decay, by the scale too.
+
+    Raises:
+      ValueError: if one does more than multiply and add, which cannot be put right afterwards.
+    """
+    values = leaves.floats_by_path(gradients)
+    # A trial would show the rounding of such a stage, which it leaves to the last that rounds.
+    stages = [stage for stage in around.before if not keeps_precision(stage)]
+    shifted = {}
+    for stage in stages:
+        refused = Effect.NONLINEAR | Effect.REMEMBERED
+        if stage.is_across_accumulation:  # It may have summed any number of offsets.
+            refused |= Effect.SHIFTED
+        for path, value in values.items():
+            if stage.effect_on(path) & refused:
+                raise ValueError(
+                    f"A transformation before the guard, such as clipping, sees the gradient of "
+                    f"{path_name(path)!r} multiplied by the loss scale, so its result is wrong. "
+                    "Clip with `adamw(clip_norm=...)`, or put the whole chain inside the guard "
+                    "that scales: `jaxquant.optim.guard(optax.chain(...), loss_scale=...)`."
+                )
+            if Effect.SHIFTED in stage.effect_on(path):
+                shifted[path] = leaves.widen(value)
+    if not shifted:
+        return gradients
+    offsets = through(stages, {path: jnp.zeros_like(value) for path, value in shifted.items()})
+    return leaves.replaced(gradients, {p: g + (scale - 1) * offsets[p] for p, g in shifted.items()})
+
+
+def refuse_other_optimizers(own: Any, around: Surroundings) -> None:
+    """Raises if a leaf that is not among the guard's `own` is trained, and not frozen."""
+    stages, unscaled = around.before + around.beside + around.after, leaves.floats_by_path(own)
+    others = {path: None for stage in stages for path in leaves.floats_by_path(stage.like)}
+    for path in (path for path in others if path not in unscaled):
+        if any(s.effect_on(path) for s in stages) and not any(s.discards(path) for s in stages):
+            raise ValueError(
+                f"{path_name(path)!r} is trained outside the guard that has the loss scale, so its "
+                "gradient is never unscaled. Give the scale to one guard around all optimizers: "
+                "`jaxquant.optim.guard(optax.partition(...), loss_scale=...)`."
+            )
+
+
+def refuse_hidden_overflows(around: Surroundings) -> None:
+    if any(jax.tree.leaves(state.skip_state) for state in around.accumulators):
+        raise ValueError(
+            "The `should_skip_update_fn` of `optax.MultiSteps` hides overflows from a dynamic loss "
+            "scale, which would grow until every batch is skipped. Use "
+            "`adamw(accumulate_steps=...)`, or `jaxquant.optim.guard(optax.MultiSteps(...), "
+            'loss_scale="dynamic")`.'
+        )

@@ -1,0 +1,142 @@
+"""Finds what optax's combinators have put around the transformation that is running.
+
+A loss scale and 16-bit rounding are right only if their neighbours allow for them. optax tells a
+transformation nothing of its neighbours, and their states do not either: clipping, decay, scaling
+and freezing all keep an `EmptyState`. Nor can values tell, since a weight that is frozen and one
+whose steps are all rounded away look the same. So this reads the calls to `update` that are under
+way from Python's stack. It changes nothing in them, and adds nothing to a compiled step.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxquant.optim import leaves
+from jaxquant.optim.stage import Stage
+
+
+@dataclasses.dataclass
+class Surroundings:
+    before: list[Stage] = dataclasses.field(default_factory=list)  # In the order that they run.
+    after: list[Stage] = dataclasses.field(default_factory=list)
+    beside: list[Stage] = dataclasses.field(default_factory=list)  # The rest of a `partition`.
+    accumulators: list[optax.MultiStepsState] = dataclasses.field(default_factory=list)
+    is_conditional: bool = False  # Whether a wrapper's other branch has the gradients' dtypes.
+    averager: str | None = None  # A wrapper that makes steps of its own from the updates.
+
+    def as_expected(self, updates: Any, gradients: Any) -> Any:
+        """`updates`, in the types that the wrappers need."""
+        if not self.is_conditional:
+            return updates
+
+        def cast(gradient: Any, update: Any) -> Any:
+            if gradient is None:
+                return None
+            return (
+                update.astype(jnp.result_type(gradient)) if leaves.is_inexact(gradient) else update
+            )
+
+        return jax.tree.map(cast, gradients, updates, is_leaf=lambda a: a is None)
+
+
+def surroundings_of(gradients: Any) -> Surroundings:
+    """Those of the `update` that was given these gradients, which must be the caller."""
+    found = Surroundings()
+    for frame in _callers():
+        if frame.f_code is Stage.run.__code__:  # A trial run has no neighbours.
+            break
+        found.averager = _AVERAGERS.get(frame.f_code, found.averager)
+        if (read := _READERS.get(frame.f_code)) is None:
+            continue
+        # Under an optax that has other names for its variables, that combinator is passed over.
+        with contextlib.suppress(KeyError):
+            if not _holds(frame.f_locals["updates"], gradients):
+                break
+            read(frame.f_locals, found)
+    return found
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    """A wrapper such as `optax.flatten` makes a new tree, whose leaves cannot be followed out."""
+    theirs, ours = leaves.floats_by_path(outer), leaves.floats_by_path(inner)
+    shared = theirs.keys() & ours.keys()
+    return bool(shared) and all(jnp.shape(theirs[p]) == jnp.shape(ours[p]) for p in shared)
+
+
+def _stage(
+    call: Mapping[str, Any], found: Surroundings, update: Any, state: Any, like: Any
+) -> Stage:
+    return Stage(update, like, state, call["params"], call["extra_args"], bool(found.accumulators))
+
+
+def _add_chain(call: Mapping[str, Any], found: Surroundings, parts: list[tuple[Any, Any]]) -> None:
+    running, gradients = len(call["new_state"]), call["updates"]
+    # Updates have the structure of the parameters, where gradients may have None for a leaf.
+    updates = gradients if call["params"] is None else call["params"]
+    found.before[:0] = [_stage(call, found, *part, gradients) for part in parts[:running]]
+    found.after += [_stage(call, found, *part, updates) for part in parts[running + 1 :]]
+
+
+def _read_chain(call: Mapping[str, Any], found: Surroundings) -> None:
+    _add_chain(call, found, list(zip(call["update_fns"], call["state"], strict=True)))
+
+
+def _read_named_chain(call: Mapping[str, Any], found: Surroundings) -> None:
+    _add_chain(call, found, [(tx.update, call["state"][name]) for name, tx in call["transforms"]])
+
+
+def _read_partition(call: Mapping[str, Any], found: Surroundings) -> None:
+    def update(group: Any, *args: Any, **extra: Any) -> Any:
+        mask = jax.tree.map(lambda label: label == group, labels)
+        masked = optax.masked(parts[group], mask, mask_compatible_extra_args=masks_extra)
+        return masked.update(*args, **extra)
+
+    parts, labels = call["transforms"], call["labels"]
+    masks_extra, states = call["mask_compatible_extra_args"], call["state"].inner_states
+    found.beside += [
+        _stage(call, found, functools.partial(update, group), states[group], call["updates"])
+        for group in parts
+        if group != call["group"]
+    ]
+
+
+def _read_multi_steps(call: Mapping[str, Any], found: Surroundings) -> None:
+    found.accumulators.append(call["state"])
+
+
+def _read_conditional(call: Mapping[str, Any], found: Surroundings) -> None:
+    found.is_conditional = True
+
+
+_ANY = optax.identity()
+_AVERAGERS = {
+    optax.contrib.mechanize(_ANY).update.__code__: "optax.contrib.mechanize",
+    optax.contrib.schedule_free(_ANY, 1.0).update.__code__: "optax.contrib.schedule_free",
+}
+_READERS = {
+    tx.update.__code__: read
+    for tx, read in [
+        (optax.chain(_ANY), _read_chain),
+        (optax.named_chain(("", _ANY)), _read_named_chain),
+        (optax.partition({}, {}), _read_partition),
+        (optax.MultiSteps, _read_multi_steps),
+        (optax.apply_if_finite(_ANY, 1), _read_conditional),
+        (optax.conditionally_mask(_ANY, bool), _read_conditional),
+        (optax.conditionally_transform(_ANY, bool), _read_conditional),
+    ]
+}
