@@ -109,7 +109,8 @@ def _take_adapters(
         for name in [name for name in tensors if name.endswith(suffixes[0])]:
             layer = name.removesuffix(suffixes[0])
             with naming(f"at {layer!r}"):
-                peft_layers.check_is_adaptable(layer)
+                if not peft_settings.is_from_save_peft(settings):
+                    peft_layers.check_is_adaptable(layer)
                 if (shape := shapes.get(f"{owners.get(layer)}.weight")) is None:
                     raise ValueError(
                         f"`like` has no {layer}.weight; its names begin {list(shapes)[:3]}."

@@ -16,14 +16,11 @@ EMBEDDING = ".lora_embedding_A", ".lora_embedding_B"
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8}
 # With any of these, the update is not just two factors added to the weight. So it may be with any
-# other `use_*` or `*_config`, which is how PEFT names its new variants.
+# other `use_*` or `*_config` that PEFT writes, since that is how it names new variants.
 _VARIANTS = (
-    "alora_invocation_tokens",
-    "enable_lora",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
-    "trainable_token_indices",
+    *("alora_invocation_tokens", "arrow_config", "enable_lora", "kasa_config", "layer_replication"),
+    *("lora_bias", "target_parameters", "trainable_token_indices"),
+    *("use_bdlora", "use_dora", "use_qalora"),
 )
 # These bear only on training, or are followed.
 _HARMLESS = (
@@ -40,8 +37,8 @@ def check_plain(settings: Settings) -> None:
     if settings["peft_type"] != "LORA":
         raise ValueError(f"peft_type is {settings['peft_type']!r}, and only 'LORA' is read.")
     for name, value in settings.items():
-        is_variant = name in _VARIANTS or name.startswith("use_") or name.endswith("_config")
-        if value and is_variant and name not in _HARMLESS:
+        is_new = is_from_peft(settings) and (name.startswith("use_") or name.endswith("_config"))
+        if value and (name in _VARIANTS or is_new) and name not in _HARMLESS:
             raise ValueError(
                 f"{name} is set, and only plain LoRA is read. PEFT's `merge_and_unload` gives a "
                 "model that `load_pretrained` reads."
