@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.formats.elements import E4M3
 from jaxquant.formats.packing import CHUNK
 
 Word = Any  # 32 bits: a register, an array of them, or an int.
@@ -25,7 +26,10 @@ class Ops(Protocol):
         """Any bitwise function of three words: `lop3`."""
 
     def permute(self, low: Word, high: Word, selector: Word) -> Word:
-        """Nibble `i` of `selector`, which is under 8, picks byte `i` from the eight: `prmt`."""
+        """Nibble `i` of `selector` picks byte `i` from the eight: `prmt`.
+
+        A nibble's top bit may be set only where the byte that it picks is all zeros or all ones.
+        """
 
 
 def _and_xor(a: Any, mask: Any, b: Any) -> Any:
@@ -34,6 +38,10 @@ def _and_xor(a: Any, mask: Any, b: Any) -> Any:
 
 def _merge(a: Any, mask: Any, b: Any) -> Any:
     return (a & mask) | (b & ~mask)
+
+
+def _all(a: Any, b: Any, c: Any) -> Any:
+    return a & b & c
 
 
 def float_base(dtype: np.dtype) -> int:
@@ -63,8 +71,19 @@ def float8_as_floats(ops: Ops, word: Word, float8: np.dtype, dtype: np.dtype) ->
     shift = int(jnp.finfo(dtype).nexp - jnp.finfo(float8).nexp)
     if not shift:
         return [pair]
-    magnitudes = ops.logic(_and_xor, ops.shift(pair, -shift), 0x7F007F00 >> shift, 0)
-    return [ops.logic(_and_xor, pair, 0x80008000, magnitudes)]
+    signed = ops.logic(_merge, pair, 0x80008000, ops.shift(pair, -shift))
+    # The exponent's new top bits are zeros, but ones in a NaN or an infinity, which then stays one.
+    top_bits = 0x10001 * (0x8000 - (0x8000 >> shift))
+    return [ops.logic(_merge, _non_finite_marks(ops, word, float8), top_bits, signed)]
+
+
+def _non_finite_marks(ops: Ops, word: Word, float8: np.dtype) -> Word:
+    """Bytes 1 and 3 are all ones if bytes 0 and 1 of `word` are not finite, and else zeros."""
+    # Such a code has only ones after its sign: for five bits in E5M2, and all seven in E4M3.
+    ones = 7 if float8 == E4M3 else 5
+    # Fold those into the three bits under the sign, which then pick the last of eight bytes.
+    folded = ops.logic(_all, word, ops.shift(word, (ones - 3) // 2), ops.shift(word, ones - 3))
+    return ops.permute(0, 0xFF000000, folded)
 
 
 def float8_unit(float8: np.dtype, dtype: np.dtype) -> float:
