@@ -100,7 +100,7 @@ def gpu_paths(x, q, bias, plan):
         "last step": x.shape[-1] % plan.inner,
         "outputs": blocks(plan.outputs, plan.outer, 2),
         "rows": blocks(x.shape[-2], plan.rows, 2),
-        "bands of rows": blocks(x.shape[-2], 8 * plan.rows, 2),
+        "several bands of rows": x.shape[-2] > 8 * plan.rows,
     }
     return paths, jnp.zeros((*x.shape[:-1], plan.outputs))
 

@@ -25,8 +25,9 @@ def shrink(rows: int, q: QArray, plan: Plan, tile: Tile) -> Miniature:
         depth, steps = _inner(plan, depth, depth_unit(q, plan.inner), partial_group(q))
         channels = shortened_channels(q, depth, plan.outer, tiles=2)
     band = _ROW_TILES_TOGETHER * plan.rows
+    rows = shortened(rows, plan.rows, more_than=band if rows > band else plan.rows)
     tile = dataclasses.replace(tile, steps_per_split=steps)
-    return Miniature(shortened(rows, band, band), channels, depth, tile, plan.dtype)
+    return Miniature(rows, channels, depth, tile, plan.dtype)
 
 
 def _inner(plan: Plan, size: int, unit: int, more_than: int) -> tuple[int, int]:
