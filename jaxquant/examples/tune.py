@@ -12,6 +12,8 @@ from jaxquant.formats.format import Format, element_of
 from jaxquant.io import names
 from jaxquant.kernels import tuning, winners
 from jaxquant.kernels.device import current_device
+from jaxquant.kernels.interface import Product
+from jaxquant.kernels.routing import dtype_in_stored_basis
 from jaxquant.kernels.winners import Winner
 
 Layer = tuple[Format, int, int]  # Its format, depth and channels.
@@ -42,12 +44,11 @@ def run(layers: Iterable[Layer], rows: Sequence[int], dtype: str | None, compute
     failures = []
     for (fmt, depth, channels), count in itertools.product(layers, rows):
         is_int8 = compute == "int8" and element_of(fmt).float8 is None
-        # A kernel gets the stored values of a rotated weight, and activations in float32.
-        stored, taken = (
-            dataclasses.replace(fmt, rotate=False),
-            np.dtype("float32") if fmt.rotate else activations,
-        )
-        case = tuning.Case(stored, depth, channels, count, taken, "int8" if is_int8 else None)
+        product = Product(compute="int8" if is_int8 else None)
+        # A kernel gets the stored values of a rotated weight, and activations that may be wider.
+        stored = dataclasses.replace(fmt, rotate=False)
+        taken = dtype_in_stored_basis(activations, product, device) if fmt.rotate else activations
+        case = tuning.Case(stored, depth, channels, count, taken, product.compute)
         result = tuning.measure(case, device)
         winners.record(device, {result.name: result.winner})  # So that an interruption keeps it.
         print(_line(_cells(case, result)), flush=True)

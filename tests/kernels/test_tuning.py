@@ -11,6 +11,7 @@ import safetensors.numpy
 import jaxquant as jq
 from harness.reference import assert_close, decode
 from jaxquant import cli
+from jaxquant.examples import tune as tune_command
 from jaxquant.kernels import dispatch, portable
 from jaxquant.kernels.native import library
 
@@ -84,6 +85,16 @@ def test_a_tuned_tile_is_used(tune, store, interpret, normal):
         store.write_text(json.dumps({setting: dict.fromkeys(found, winner)}))
         assert ("split 2 ways" in jq.explain(x, q)) == (tile is None)
     assert_close(x @ q, x @ decode(q), 2e-3)
+
+
+def test_a_rotated_weight_finds_its_winner_on_a_gpu(store, interpret, monkeypatch):
+    monkeypatch.setattr(dispatch.load(interpret("sm_90")), "run", is_wrong)  # So that jnp wins.
+    monkeypatch.setattr(dispatch.load("pallas_gpu"), "other_tiles", lambda *_: {})
+    fmt = jq.Format("int4", rotate=True)
+    tune_command.run([(fmt, 128, 128)], [1], "bfloat16", "float")
+    x, q = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((1, 128), (128, 128)))
+    q = jax.eval_shape(lambda w: jq.quantize(w, fmt), q)
+    assert "`jaxquant tune` found it the fastest" in jq.explain(x, q)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"a": {"b": {"backend": "cuda"}}}', '{"a": {"b": 3}}'])
