@@ -66,7 +66,7 @@ def failure(
         x_dtype=x.dtype,
         leaf_dtypes=tuple(leaf.dtype for leaf in jax.tree.leaves(w)),
         bias_dtype=None if bias is None else bias.dtype,
-        product=Product(product.transposed, product.compute, epilogue=product.epilogue),
+        product=_as_product(product),
         device=device,
         has_x64=jax.config.jax_enable_x64,
     )
@@ -83,6 +83,11 @@ def failure(
             stacklevel=1,
         )
     return f"it failed a trial on this device: {problem}"
+
+
+def _as_product(product: Product) -> Product:
+    """Without the fields of a subclass, such as a label, which would make each weight a kind."""
+    return Product(**{f.name: getattr(product, f.name) for f in dataclasses.fields(Product)})
 
 
 @functools.cache
