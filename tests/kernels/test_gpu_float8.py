@@ -23,7 +23,9 @@ def test_unpacking_every_pair_of_codes(float8, dtype):
     codes = np.arange(2**16, dtype=np.uint16).view(np.uint8).reshape(256, -1)
     fn = functools.partial(unpack.float8_as_floats, float8=float8, dtype=dtype)
     values = f64(stand_ins.map_words(fn, jnp.asarray(codes), np.dtype(dtype), 1))
-    np.testing.assert_array_equal(values * unpack.float8_unit(float8, dtype), f64(codes.view(float8)))
+    np.testing.assert_array_equal(
+        values * unpack.float8_unit(float8, dtype), f64(codes.view(float8))
+    )
 
 
 @pytest.mark.interpreted
