@@ -28,6 +28,7 @@ PARTS = {
     "low_precision": (),
     "low_precision_training": ("text",),
     "accuracy": ("text", "held_out"),
+    "int8_accuracy": ("held_out", "images"),
     "compress": ("text", "held_out", "peers", "plot"),
     "compress_models": ("text", "held_out", "images", "speech"),
 }

@@ -26,7 +26,6 @@ RECIPES = {
     "NF4, search": (NF4, "search"),
     "NF4, GPTQ": (NF4, "gptq"),
     "int8": ("int8", "absmax"),
-    "int8, groups of 64": (jq.Format("int8", group_size=64), "absmax"),
 }
 
 

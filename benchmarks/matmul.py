@@ -44,7 +44,9 @@ def contenders(w: np.ndarray) -> dict[str, list[Callable]]:
         "native, int4, float compute": ours(INT4, "native"),
         "native, double-quantized NF4, int8 compute": ours(NF4, "native", "int8"),
         "native, double-quantized NF4, float compute": ours(NF4, "native"),
-        "native, int8, int8 compute": ours(jq.Format("int8"), "native", "int8"),
+        "native, int8, int8 compute": ours(
+            jq.Format("int8", group_size="channel"), "native", "int8"
+        ),
         "jnp, int4": ours(INT4, "jnp"),
         "qwix, int4": rotated(8, lambda: peers.qwix_int4(w, GROUP)),
         ONNX: rotated(4, lambda: peers.onnx_int4(w, GROUP)),

@@ -189,17 +189,27 @@ def _stored_rows(q, table):
     return (levels - f64(q.offsets)[..., group]) * scales
 
 
-def int8_product(x, q):
-    """`x[M, K] @ q[K, N]` under int8 compute. The codes of x are defined in float32."""
+def _in_one_byte(span):
+    span = span.astype(np.float32)  # The codes are defined in float32.
+    scale = np.abs(span).max(1, keepdims=True) * np.float32(1 / 127)
+    return np.round(span * (np.float32(1 + 2**-18) / np.where(scale, scale, 1))) * f64(scale)
+
+
+def int8_product(x, q, backend="native", swamped_share=3 / 8):
+    """`x[M, K] @ q[K, N]` under int8 compute, as docs/products.md describes it."""
     if q.format.rotate:
         x = f64(x) * input_scales_of(q, x.shape[-1]) @ rotation_of(x.shape[-1])
-    x, groups = np.asarray(x).astype(np.float32), group_of(q, x.shape[-1])
+    x, depth = np.asarray(x).astype(np.float32), x.shape[-1]
+    groups, is_accelerator = group_of(q, depth), backend.startswith("pallas")
+    if not is_accelerator:
+        groups = np.arange(depth) // (math.gcd(q.format.group_size, 128) if groups.any() else 128)
     rounded = np.zeros(x.shape)
     for group in np.unique(groups):
-        part = x[:, groups == group]
-        scale = np.abs(part).max(1, keepdims=True) * np.float32(1 / 127)
-        inverse = np.float32(1 + 2**-18) / np.where(scale, scale, 1)
-        rounded[:, groups == group] = np.round(part * inverse) * f64(scale)
+        span = x[:, groups == group]
+        first, sizes = _in_one_byte(span), np.abs(span)
+        swamped = ((sizes > 0) & (sizes < sizes.max(1, keepdims=True) / 64)).sum(1)
+        takes_two = is_accelerator | (swamped > swamped_share * np.count_nonzero(span, 1))
+        rounded[:, groups == group] = first + takes_two[:, None] * _in_one_byte(span - first)
     table = table_of(q.format)
     # E2M1 and ODD_TABLE are whole multiples of one step already.
     if q.format.element in ("nf4", "fp4_bnb"):

@@ -68,7 +68,7 @@ class Variant:
             (reference.decode if self.format else reference.f64)(w),
         )
         if self.compute:
-            want = reference.int8_product(x, w)
+            want = reference.int8_product(x, w, "pallas_gpu")
         else:
             want = x @ (values.T if self.op == "transposed" else values)
         want = want.sum(0) if self.op == "brgemm" else want

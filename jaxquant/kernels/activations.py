@@ -1,15 +1,34 @@
-"""How int8 compute quantizes the activations."""
+"""How int8 compute quantizes the activations. `native/byte_rounding.h` does the same.
+
+Each span of a row has the scale `largest magnitude / 127`. A value under 1/64 of that largest is
+swamped: it gets two steps or fewer. A span with too many such values takes a second byte, which
+is what the first left over, rounded in the same way.
+"""
+
+import enum
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.nan_marks import nan_unless
-from jaxquant.formats.packing import split_groups
+from jaxquant.formats.packing import merge_groups, split_groups
 
 # 16-bit activations often lie exactly between two codes. This nudge sends them away from zero on
 # every back end, however it rounds the quotient. The native kernel has the same constant.
 _TIE_BREAK = 1 + 2**-18
+_SWAMPING_RATIO = 64
+LONGEST_SPAN = 128
+
+
+class SecondByte(enum.Enum):
+    """When a span takes one: if more sixteenths of its non-zero values than this are swamped."""
+
+    NEVER = 16
+    FOR_OUTLIERS = 6
+    # No norm evens out a convolution's inputs, and its small ones often meet its largest weights.
+    FOR_UNEVEN_VALUES = 2
 
 
 def round_to_int8(x: jax.Array, group: int) -> tuple[jax.Array, jax.Array]:
@@ -18,3 +37,23 @@ def round_to_int8(x: jax.Array, group: int) -> tuple[jax.Array, jax.Array]:
     scales = jnp.abs(groups).max(-1, keepdims=True) * np.float32(1 / 127)
     scales = nan_unless(jnp.isfinite(groups).all(-1, keepdims=True), scales)
     return jnp.round(groups * (_TIE_BREAK / jnp.where(scales > 0, scales, 1))), scales
+
+
+def in_one_byte(x: jax.Array, group: int) -> jax.Array:
+    """The float32 values that `round_to_int8` stands for, in the shape of `x`."""
+    codes, scales = round_to_int8(x, group)
+    return merge_groups(codes * scales, x.shape[-1])
+
+
+def rounded_values(x: jax.Array, weight_group: int, second_byte: SecondByte) -> jax.Array:
+    """What int8 compute multiplies in place of `x`. `weight_group` is 0 for a whole channel."""
+    span = min(math.gcd(weight_group, LONGEST_SPAN), x.shape[-1])
+    spans = split_groups(x.astype(jnp.float32), span)
+    rounded = in_one_byte(spans, span)
+    if second_byte is not SecondByte.NEVER:
+        sizes = jnp.abs(spans)
+        is_swamped = (sizes > 0) & (sizes < sizes.max(-1, keepdims=True) / _SWAMPING_RATIO)
+        swamped, non_zero = (a.sum(-1, keepdims=True) for a in (is_swamped, sizes > 0))
+        needs_more = 16 * swamped > second_byte.value * non_zero
+        rounded += jnp.where(needs_more, in_one_byte(spans - rounded, span), 0)
+    return merge_groups(rounded, x.shape[-1])

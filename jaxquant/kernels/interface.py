@@ -12,6 +12,7 @@ import numpy as np
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray, groups_fill_chunks
 from jaxquant.formats.trees import Shape
+from jaxquant.kernels.activations import SecondByte
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.window import Window
 
@@ -88,6 +89,7 @@ class Product:
     # How many of the last batch axes were stored after the channels, as a cache's heads may be
     # after its time. It changes no result, but lets a back end read the matrices where they lie.
     interleaved: int = 0
+    second_byte: SecondByte = SecondByte.FOR_OUTLIERS  # Under int8 compute.
 
     def outer(self, w: Matrices) -> int:
         """The length of the result's last axis."""

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.dequantize import decode, decode_rows
-from jaxquant.formats.format import element_of, group_length
+from jaxquant.formats.format import element_of
 from jaxquant.formats.levels import unscaled
-from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack_planes
+from jaxquant.formats.packing import CHUNK, resize, unpack_planes
 from jaxquant.formats.qarray import (
     QArray,
     depth_of,
@@ -22,7 +22,7 @@ from jaxquant.formats.qarray import (
     partial_group,
 )
 from jaxquant.formats.scales import decode_scales
-from jaxquant.kernels.activations import round_to_int8
+from jaxquant.kernels.activations import rounded_values
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.float_sums import float_sums
 from jaxquant.kernels.interface import Matrices, Operands, Product
@@ -104,8 +104,7 @@ def _quantized_sums(x: jax.Array, q: QArray, product: Product) -> jax.Array:
         return jax.vmap(functools.partial(_quantized_sums, product=product))(x, q)
     if product.compute == "int8":
         # XLA multiplies the values that the codes stand for faster as floats.
-        codes, scales = round_to_int8(x, group_length(q.format, depth_of(q)))
-        x, q = merge_groups(codes * scales, x.shape[-1]), _with_rounded_table(q)
+        x, q = rounded_values(x, partial_group(q), product.second_byte), _with_rounded_table(q)
     if not product.transposed:
         x = resize(x, padded_depth_of(q))
     branches = {"cpu": _on_cpu, "default": _at_once}

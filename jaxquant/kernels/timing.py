@@ -17,7 +17,7 @@ def median_seconds(runs: Sequence[Callable[[], Any]], rounds: int) -> list[float
     rng = np.random.default_rng(0)
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(1 + rounds):  # The first compiles.
-        for i in rng.permutation(len(runs)):
+        for i in rng.permutation(len(runs)).tolist():
             start = time.perf_counter()
             jax.block_until_ready(runs[i]())
             times[i].append(time.perf_counter() - start)

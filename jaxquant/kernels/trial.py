@@ -24,6 +24,7 @@ from jaxquant.kernels import portable
 from jaxquant.kernels.device import Device, local_device
 from jaxquant.kernels.interface import Epilogue, Operands, Product
 from jaxquant.kernels.miniature import Miniature
+from jaxquant.kernels.two_bytes import bytes_per_value
 
 # As a share of the largest result, by what the operands or the result are rounded to. Rounding
 # takes up to a third of each.
@@ -166,7 +167,7 @@ def _activations(kind: Kind, rng: np.random.Generator) -> Iterator[Any]:
     edge = np.zeros_like(x)
     edge[..., -_EDGE:] = x[..., -_EDGE:]
     yield edge / math.sqrt(_EDGE)
-    if kind.product.compute:  # Rows with outliers take another path, and here meet rows without.
+    if bytes_per_value(kind.product) > 1:  # Only an outlier shows a fault in the second bytes.
         x[..., ::2, _OUTLIERS] = _OUTLIER_SIZE * _SPREAD
         yield x / math.sqrt(inner)
 

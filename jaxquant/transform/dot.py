@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.trees import Shape
+from jaxquant.kernels.activations import SecondByte
 from jaxquant.kernels.window import Window
 from jaxquant.transform.axes import AxisMap, Factor, in_source_order, rearrange
 from jaxquant.transform.convolution import Convolution
@@ -64,6 +65,10 @@ class Dot:
     def sums_dtype(self) -> np.dtype:
         """What a kernel should return. Sums that are not yet complete stay wide."""
         return np.dtype(np.float32) if self._still_to_sum() else self.dtype
+
+    @property
+    def second_byte(self) -> SecondByte:
+        return SecondByte.FOR_UNEVEN_VALUES if self.convolution else SecondByte.FOR_OUTLIERS
 
     def _still_to_sum(self) -> list[Factor]:
         return [] if self.bounds is not None else [f for f in self.batch if f not in self.result]

@@ -122,6 +122,7 @@ class PackedWeight(Weight):
             batch=batch,
             interleaved=contraction.interleaved if index is None else 0,
             window=window,
+            second_byte=dot.second_byte,
             ragged=bounds is not None,
             label=self.label,
         )

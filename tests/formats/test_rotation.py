@@ -82,7 +82,7 @@ def test_products(rows, depth, fmt, kernel, normal):
     assert_close(matmul(x, q), x @ w, tolerance)
     assert_close(matmul(g, q.T), g @ w.T, tolerance)
     # The rotation is rounded otherwise than the reference's, which can move a code by one.
-    assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q), 2e-3)
+    assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q, kernel), 2e-3)
 
 
 def test_bfloat16_activations_keep_their_range(kernel, normal):

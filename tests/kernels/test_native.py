@@ -65,6 +65,7 @@ def call_handler(**changes):
         "given": np.int64(0b11111111),
         "transposed": False,
         "int8": False,
+        "most_swamped": np.int64(6),
         "instructions": np.int64(3),
         "bits": np.int64(4),
         "exponent_bits": np.int64(0),

@@ -50,7 +50,7 @@ def lowered_for_tpu(fn, *args):
 def test_several_blocks(fmt, rows, depth, channels, compute, scaled, interpreted, normal):
     x, q = normal(rows, depth), jq.quantize(normal(depth, channels), fmt)
     assert f"scaling the {scaled}" in jq.explain(x, q, compute=compute, backend="pallas_tpu")
-    want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    want = reference.int8_product(x, q, "pallas_tpu") if compute else f64(x) @ reference.decode(q)
     assert_close(matmul(x, q, compute=compute), want)
 
 

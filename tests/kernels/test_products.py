@@ -24,7 +24,7 @@ def assert_all_products(x, g, q, kernel):
     assert_close(matmul(x, q), f64(x) @ w, tolerance)
     if q.format.element not in reference.FLOAT8:
         rounding = reference.tolerance(kernel, x.dtype, "int8")
-        assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q), rounding)
+        assert_close(matmul(x, q, compute="int8"), reference.int8_product(x, q, kernel), rounding)
     assert_close(matmul(g, q.T), f64(g) @ w.T, tolerance)
 
 
@@ -187,7 +187,7 @@ def test_any_group_size(group, rows, choice, normal):
 @pytest.mark.sweep
 def test_16_bit_activations_are_summed_wide(dtype, compute, kernel, normal):
     x, q = normal(5, 700).astype(dtype), jq.quantize(normal(700, 20), "nf4")
-    want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    want = reference.int8_product(x, q, kernel) if compute else f64(x) @ reference.decode(q)
     matmul = functools.partial(jq.matmul, x, q, compute=compute, backend=kernel)
     assert matmul().dtype == dtype
     assert_close(matmul(), want, float(jnp.finfo(dtype).eps))
@@ -255,7 +255,7 @@ def test_non_finite_gradients_stay_visible(kernel, normal):
 @pytest.mark.parametrize(("magnitude", "rows"), [(1e-30, 2), (1e30, 2), (1e-30, 40), (1e30, 40)])
 def test_extreme_weights(magnitude, rows, compute, kernel, normal):
     x, q = normal(rows, 200), jq.quantize(normal(200, 20) * np.float32(magnitude), FORMATS[7])
-    want = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    want = reference.int8_product(x, q, kernel) if compute else f64(x) @ reference.decode(q)
     y = jq.matmul(x, q, compute=compute, backend=kernel)
     assert_close(y, want, reference.tolerance(kernel, x.dtype, compute))
 

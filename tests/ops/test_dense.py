@@ -107,7 +107,7 @@ def test_a_quantized_layer(rows, depth, compute, kernel, layer):
     x, w, bias = layer(rows, depth, 70)
     q = jq.quantize(w, FORMATS[1])
     y = jq.dense(x, q, bias, activation=jax.nn.gelu, compute=compute, backend=kernel)
-    sums = reference.int8_product(x, q) if compute else f64(x) @ reference.decode(q)
+    sums = reference.int8_product(x, q, kernel) if compute else f64(x) @ reference.decode(q)
     assert_close(y, ACTIVATIONS[jax.nn.gelu](sums + bias), 2 * HALF)
 
 

@@ -88,7 +88,7 @@ def test_int8_compute_rounds_each_patch_on_the_native_kernel(size, fmt, backend,
     assert ("int8 compute" in jq.explain(fn, q, x, **options)) == is_rounded
     y, want = jax.jit(jq.quantized(fn, **options))(q, x), patches @ reference.decode(matrix)
     if is_rounded:
-        want = reference.int8_product(patches, matrix)
+        want = reference.int8_product(patches, matrix, swamped_share=1 / 8)
     assert_close(y, want.reshape(1, size - 2, size - 2, 20))
 
 

@@ -85,6 +85,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         instructions=library.INSTRUCTIONS.index(library.instructions()),
         transposed=product.transposed,
         int8=is_int8,
+        most_swamped=product.second_byte.value,
     )
     # Under `shard_map` the result varies as x does, which its type must say.
     result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])

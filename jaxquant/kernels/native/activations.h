@@ -7,11 +7,24 @@ namespace jaxquant::JQ_ISA {
 constexpr int64_t kBlockSteps = 2048 / kLanes;
 
 // Integer sums become floats once for each span: a run of chunks within one group and one block,
-// or half a chunk for groups of 16.
+// or half a chunk for groups of 16. Its activations share a scale.
 struct Span {
-  float scale;  // Of the activations' group.
-  float sum;    // Of the span's activations, as quantized. It multiplies the weights' bias.
+  float scale;
+  float sum;  // Of the span's activations, as quantized. It multiplies the weights' bias.
 };
+
+// What rounding left of a span with an outlier, itself rounded. Few spans have one, so the main
+// loops know nothing of them, and their products are added afterwards.
+template <int ChunkSteps>
+struct SecondBytes {
+  int64_t row, first_chunk, chunks;
+  int64_t group;  // The weights', or the first of two.
+  Span parts[2];
+  int32_t steps[kMostSpanChunks * ChunkSteps];
+};
+
+template <int ChunkSteps>
+using SecondByteList = std::vector<const SecondBytes<ChunkSteps>*>;
 
 JQ_INLINE Floats AddScaled(Floats total, Ints dot, Floats weight_scale, const Span& span) {
   return MulAdd(Mul(ToFloats(dot), Splat(span.scale)), weight_scale, total);
@@ -69,7 +82,7 @@ class Activations {
   Activations(const Problem& p, const ChunkOrder& order, Levels levels, int64_t first, int64_t rows,
               const Workers& workers)
       : chunks(CeilDiv(p.inner(), kChunk)),
-        span_chunks(p.w.groups == 1 ? kBlockChunks : std::gcd(p.w.group_chunks(), kBlockChunks)),
+        span_chunks(p.w.groups == 1 ? kLongestSpan : std::gcd(p.w.group_chunks(), kLongestSpan)),
         group_spans(CeilDiv(p.w.group_chunks(), span_chunks)),
         p_(p),
         order_(order),
@@ -77,14 +90,15 @@ class Activations {
         first_(first),
         rows_(rows),
         span_stride_(rows < kLineRows ? rows : (CeilDiv(rows, kLineRows) | 1) * kLineRows),
+        task_rows_(CeilDiv(kTaskValues, p.inner())),
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
         spans_(SpanCount()),
-        starts_(SpanCount()) {
-    const int64_t task_rows = CeilDiv(kTaskValues, p.inner());
-    ParallelFor(workers, CeilDiv(rows_, task_rows), kWait, [&](int64_t task) {
+        starts_(SpanCount()),
+        second_bytes_(kInteger ? CeilDiv(rows_, task_rows_) : 0) {
+    ParallelFor(workers, CeilDiv(rows_, task_rows_), kWait, [&](int64_t task) {
       const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
-      const int64_t end = first + std::min(rows_, (task + 1) * task_rows);
-      for (int64_t row = first + task * task_rows; row < end; ++row) {
+      const int64_t end = first + std::min(rows_, (task + 1) * task_rows_);
+      for (int64_t row = first + task * task_rows_; row < end; ++row) {
         const float* x = ReadRow(p, row, copy.data());
         if (p.w.input_scales) {
           const Segment* segment = p.segment_of(row);
@@ -114,6 +128,19 @@ class Activations {
     return starts_.data() + (span * span_stride_ + row - first_);
   }
 
+  // Those of `rows` rows from `row` on, in the order of their rows and then of their chunks.
+  SecondByteList<ChunkSteps> SecondBytesOf(int64_t row, int64_t rows) const {
+    SecondByteList<ChunkSteps> found;
+    if constexpr (kInteger) {
+      for (int64_t task = TaskOf(row); task <= TaskOf(row + rows - 1); ++task) {
+        for (const auto& bytes : second_bytes_[task]) {
+          if (bytes.row >= row && bytes.row < row + rows) found.push_back(&bytes);
+        }
+      }
+    }
+    return found;
+  }
+
   int64_t span_stride() const { return span_stride_; }
   bool has_offsets() const { return p_.w.has_offsets(); }
 
@@ -121,7 +148,7 @@ class Activations {
 
  private:
   static constexpr int64_t kTaskValues = 1 << 15;
-  static constexpr float kTieBreak = 1 + 0x1p-18f;  // _TIE_BREAK in activations.py
+  static constexpr int64_t kLongestSpan = kInteger ? kMostSpanChunks : kBlockChunks;
 
   // Spans lie an odd number of lines apart, or a row's would all fall into one set of the cache.
   static constexpr int64_t kLineRows = kCacheLine / sizeof(int32_t);
@@ -130,81 +157,70 @@ class Activations {
     return kInteger ? (CeilDiv(chunks, span_chunks) * p_.w.parts() + 1) * span_stride_ : 0;
   }
 
+  int64_t TaskOf(int64_t row) const { return (row - first_) / task_rows_; }
+
   void Prepare(int64_t row, const float* x) {
-    const int64_t whole = p_.inner() / kChunk;
-    float tail[kChunk] = {};
-    std::copy(x + whole * kChunk, x + p_.inner(), tail);
-    const auto values = [&](int64_t chunk) { return chunk < whole ? x + chunk * kChunk : tail; };
     if constexpr (!kInteger) {
-      for (int64_t c = 0; c < chunks; ++c) std::memcpy(Steps(row, c), values(c), sizeof(tail));
-    } else if (p_.w.parts() == 2) {
-      for (int64_t c = 0; c < chunks; ++c) QuantizeHalves(row, c, values(c));
-    } else {
-      for (int64_t group = 0; group < p_.w.groups; ++group) Quantize(row, group, values);
-    }
-  }
-
-  template <class F>
-  void Quantize(int64_t row, int64_t group, F values) {
-    const int64_t first = group * p_.w.group_chunks();
-    const int64_t end = std::min(chunks, first + p_.w.group_chunks());
-    Ints largest = {};
-    for (int64_t c = first; c < end; ++c) {
-      Unroll<kChunkVectors>(
-          [&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(values(c) + i * kLanes)); });
-    }
-    const float scale = ScaleFor(largest);
-    const Floats inverse = Inverse(scale);
-
-    for (int64_t c = first, span = group * group_spans; c < end; ++span) {
-      Ints sum = {};
-      for (const int64_t stop = std::min(end, c + span_chunks); c < stop; ++c) {
-        Ints codes[kChunkVectors];
-        Unroll<kChunkVectors>([&](auto i) JQ_LAMBDA {
-          codes[i] = RoundToInts(Mul(Load(values(c) + i * kLanes), inverse));
-          sum = Add(sum, codes[i]);
-        });
-        StoreChunk(codes, Steps(row, c));
+      for (int64_t c = 0; c < p_.inner() / kChunk; ++c) {
+        std::memcpy(Steps(row, c), x + c * kChunk, kChunk * sizeof(*x));
       }
-      StoreSpan(row, span, scale, sum);
+      if (const int64_t rest = p_.inner() % kChunk) {
+        std::fill_n(Steps(row, chunks - 1), kChunk, 0);
+        std::memcpy(Steps(row, chunks - 1), x + p_.inner() - rest, rest * sizeof(*x));
+      }
+    } else if (p_.w.parts() == 2) {
+      Quantize<2>(row, x);
+    } else {
+      Quantize<1>(row, x);
     }
   }
 
-  void QuantizeHalves(int64_t row, int64_t chunk, const float* x) {
-    constexpr int kVectors = kChunkVectors / 2;
-    Ints codes[kChunkVectors];
-    Unroll<2>([&](auto half) JQ_LAMBDA {
-      const float* own = x + half * kChunk / 2;
-      Ints largest = {}, sum = {};
-      Unroll<kVectors>([&](auto i) JQ_LAMBDA { largest = Max(largest, Sizes(own + i * kLanes)); });
-      const float scale = ScaleFor(largest);
-      Unroll<kVectors>([&](auto i) JQ_LAMBDA {
-        codes[half * kVectors + i] = RoundToInts(Mul(Load(own + i * kLanes), Inverse(scale)));
-        sum = Add(sum, codes[half * kVectors + i]);
+  template <int Parts>
+  void Quantize(int64_t row, const float* x) {
+    const int64_t inner = p_.inner(), most_swamped = p_.most_swamped;
+    float padded[kMostSpanChunks * kChunk];
+    for (int64_t first = 0, span = 0; first < chunks; first += span_chunks, span += Parts) {
+      const int64_t count = std::min(span_chunks, chunks - first);
+      const float* values = x + first * kChunk;
+      if ((first + count) * kChunk > inner) {
+        std::fill(std::copy(values, x + inner, padded), padded + count * kChunk, 0.0f);
+        values = padded;
+      }
+      ByteRounding<Parts> rounding(values, count);
+      rounding.Round([&](int64_t c, const Ints(&codes)[kChunkVectors])
+                         JQ_LAMBDA { StoreChunk(codes, Steps(row, first + c)); });
+      int swamped_parts = 0;
+      Unroll<Parts>([&](auto part) JQ_LAMBDA {
+        *Spans(row, span + part) = SpanOf(rounding.scales[part], rounding.sums[part]);
+        *Starts(row, span + part) = rounding.sums[part] * level_shift_;
+        if (most_swamped < 16) swamped_parts |= rounding.NeedsSecondByte(part, most_swamped) << part;
       });
-      StoreSpan(row, 2 * chunk + half, scale, sum);
-    });
-    StoreChunk(codes, Steps(row, chunk));
+      if (swamped_parts) AddSecondBytes<Parts>(row, first, count, values, swamped_parts);
+    }
   }
 
-  // Magnitudes are compared as integers, among which NaN and infinity are the largest.
-  static JQ_INLINE Ints Sizes(const float* x) { return And(AsInts(Load(x)), SplatInt(INT32_MAX)); }
-
-  static JQ_INLINE float ScaleFor(Ints sizes) {
-    const auto max = [&](Ints a, Ints b) JQ_LAMBDA { return Max(a, b); };
-    const float largest = FloatOfBits(FirstLane(Reduce(sizes, max)));
-    return std::isfinite(largest) ? largest * (1.0f / 127) : NAN;
+  template <int Parts>
+  __attribute__((noinline)) void AddSecondBytes(int64_t row, int64_t first, int64_t count,
+                                                const float* values, int swamped_parts) {
+    const ByteRounding<Parts> first_bytes(values, count);
+    float remainders[kMostSpanChunks * kChunk];
+    std::fill_n(remainders, kChunk, 0.0f);  // For a half that needs none.
+    for (int part = 0; part < Parts; ++part) {
+      if (swamped_parts >> part & 1) first_bytes.WriteRemainders(part, remainders);
+    }
+    SecondBytes<ChunkSteps>& bytes = second_bytes_[TaskOf(row)].emplace_back();
+    bytes.row = row, bytes.first_chunk = first, bytes.chunks = count;
+    bytes.group = first / p_.w.group_chunks() * Parts;
+    ByteRounding<Parts> rounding(remainders, count);
+    rounding.Round([&](int64_t c, const Ints(&codes)[kChunkVectors])
+                       JQ_LAMBDA { StoreChunk(codes, bytes.steps + c * ChunkSteps); });
+    for (int part = 0; part < Parts; ++part) {
+      bytes.parts[part] = SpanOf(rounding.scales[part], rounding.sums[part]);
+    }
   }
 
-  static JQ_INLINE Floats Inverse(float scale) {
-    return Splat(std::isnormal(scale) ? kTieBreak / scale : 0);
-  }
-
-  JQ_INLINE void StoreSpan(int64_t row, int64_t span, float scale, Ints sums) {
-    const auto add = [&](Ints a, Ints b) JQ_LAMBDA { return Add(a, b); };
-    const uint32_t sum = FirstLane(Reduce(sums, add));  // It may wrap if the scale is NaN.
-    *Spans(row, span) = {scale, scale * static_cast<float>(static_cast<int32_t>(sum))};
-    *Starts(row, span) = sum * level_shift_;
+  static JQ_INLINE Span SpanOf(float scale, uint32_t sum) {
+    return {scale, scale * static_cast<float>(static_cast<int32_t>(sum))};
   }
 
   JQ_INLINE void StoreChunk(const Ints (&codes)[kChunkVectors], int32_t* out) const {
@@ -216,10 +232,11 @@ class Activations {
   const Problem& p_;
   const ChunkOrder order_;
   const int32_t level_shift_;
-  const int64_t first_, rows_, span_stride_;
+  const int64_t first_, rows_, span_stride_, task_rows_;
   Scratch<int32_t> steps_;
   Scratch<Span> spans_;  // With one more for each row, at which a loop may end.
   Scratch<int32_t> starts_;
+  std::vector<std::vector<SecondBytes<ChunkSteps>>> second_bytes_;  // Each task has its own.
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -168,6 +168,7 @@ Problem ReadProblem(const Call& call) {
   p.rows = in[0] * rows;
   p.transposed = call.settings.transposed;
   p.int8 = call.settings.int8;
+  p.most_swamped = std::clamp<int64_t>(call.settings.most_swamped, 0, 16);
   p.x = call.x.typed_data();
   p.y = call.y.typed_data();
   p.w.matrices = call.codes.dimensions()[0];

@@ -16,7 +16,7 @@ struct Settings {
   int64_t given;  // Has a bit for each optional operand.
   int64_t bits, exponent_bits, group, block, run_length, interleaved;
   int64_t instructions;  // The best that may be used.
-  int64_t transposed, int8;
+  int64_t transposed, int8, most_swamped;
 };
 
 // An empty buffer stands for one that the product does not have.

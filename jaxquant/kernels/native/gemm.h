@@ -15,20 +15,30 @@ void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<S
   const Scratch<float> sums(strips * rows * kStripColumns);
   std::fill_n(sums.data(), strips * rows * kStripColumns, 0.0f);
   alignas(kCacheLine) Ints steps[2 * kBlockSteps];
+  const SecondByteList<Steps> second_bytes = x.SecondBytesOf(row, rows);
+  SecondByteList<Steps> in_block;
 
   for (int64_t chunk = 0; chunk < x.chunks; chunk += x.kBlockChunks) {
     Strip strip{steps, chunk, std::min(x.chunks, chunk + x.kBlockChunks), 0, 0, {}, {}};
     strip.span = chunk / x.span_chunks;
     strip.spans_left = x.group_spans - strip.span % x.group_spans;
+    in_block.clear();
+    for (const auto* bytes : second_bytes) {
+      if (bytes->first_chunk >= chunk && bytes->first_chunk < strip.end_chunk) {
+        in_block.push_back(bytes);
+      }
+    }
     for (int64_t s = 0; s < strips; ++s) {
+      float* own_sums = sums.data() + s * rows * kStripColumns;
       decoder.Decode(s, chunk, strip.end_chunk, steps);
       strip.next = decoder.After(s, chunk, strip.end_chunk);
       if constexpr (Activations<Steps>::kInteger) {
         const int64_t group = strip.span / x.group_spans * p.w.parts() * kGroupFloats;
-        for (int half = 0; half < 2; ++half)
-          strip.groups[half] = decoder.Groups(2 * s + half) + group;
+        const float* const groups[] = {decoder.Groups(2 * s), decoder.Groups(2 * s + 1)};
+        for (int half = 0; half < 2; ++half) strip.groups[half] = groups[half] + group;
+        kernel.AddSecondBytes(strip, groups, in_block, row, own_sums);
       }
-      kernel.AddStrip(strip, x, row, rows, sums.data() + s * rows * kStripColumns);
+      kernel.AddStrip(strip, x, row, rows, own_sums);
       strip.next.Finish();
     }
   }

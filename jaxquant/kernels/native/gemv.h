@@ -96,16 +96,31 @@ void MultiplyPanels(const Problem& p, const Kernel<Steps>& kernel, const Activat
   Panels panels(w, segment.matrix);
   float *groups = scratch.data(), *results[kMostGemvRows];
   for (int64_t r = 0; r < segment.rows; ++r) results[r] = p.result(segment.first + r);
+  const SecondByteList<Steps> second_bytes = x.SecondBytesOf(segment.first, segment.rows);
+  const int parts = w.parts();
 
   for (int64_t channel, end; std::tie(channel, end) = next(), channel < end;) {
     for (; channel < end; channel += kLanes) {
       Floats totals[kMostGemvRows];
+      const uint8_t* panel = panels.At(channel);
+      Scales::Channels stored{};
       if (streams) {
-        const auto [own_scales, biases] = scales.DecodeChannels(channel, groups);
-        totals[0] = kernel.StreamPanel(panels.At(channel), own_scales, biases, windows);
+        stored = scales.DecodeChannels(channel, groups);
+        totals[0] = kernel.StreamPanel(panel, stored.scales, stored.biases, windows);
       } else {
         scales.DecodePanel(channel, groups + scales.PanelSize(), groups);
-        kernel.MultiplyPanel(panels.At(channel), groups, x, segment.first, segment.rows, totals);
+        kernel.MultiplyPanel(panel, groups, x, segment.first, segment.rows, totals);
+      }
+      for (const auto* bytes : second_bytes) {
+        Ints dots[2];
+        kernel.DotSecondBytes(panel, *bytes, dots);
+        Floats& total = totals[bytes->row - segment.first];
+        for (int part = 0; part < parts; ++part) {
+          float gathered[kGroupFloats];
+          if (streams) scales.GatherGroup(stored, bytes->group + part, gathered);
+          const float* group = streams ? gathered : groups + (bytes->group + part) * kGroupFloats;
+          total = AddSpan(total, dots[part], group, bytes->parts[part]);
+        }
       }
       for (int64_t r = 0; r < segment.rows; ++r) {
         StoreUpTo(results[r] + channel, totals[r], w.channels - channel);

@@ -20,6 +20,10 @@ class alignas(kCacheLine) Kernel {
   virtual Floats StreamPanel(const uint8_t* panel, const float* scales, const float* biases,
                              const Windows<ChunkSteps>& windows) const = 0;
 
+  // For int8 compute. Writes the integer sums of each part of the span.
+  virtual void DotSecondBytes(const uint8_t* panel, const SecondBytes<ChunkSteps>& bytes,
+                              Ints* dots) const = 0;
+
   // Writes the steps of some chunks of a panel, to every other place of `out`.
   virtual void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
                            int64_t end_chunk, Ints* out) const = 0;
@@ -37,6 +41,12 @@ class alignas(kCacheLine) Kernel {
   // Adds a strip's products to sums[rows][kStripColumns].
   virtual void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,
                         float* sums) const = 0;
+
+  // For int8 compute: the same for the second bytes in the strip's block. `groups` has each half's
+  // scales, from the first group of the depth on.
+  virtual void AddSecondBytes(const Strip& strip, const float* const (&groups)[2],
+                              const SecondByteList<ChunkSteps>& list, int64_t row,
+                              float* sums) const = 0;
 
   Levels levels;
   ChunkOrder order;

@@ -38,6 +38,19 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
     return Floats{};
   }
 
+  void DotSecondBytes(const uint8_t* panel, const SecondBytes<Arithmetic::kChunkSteps>& bytes,
+                      Ints* dots) const override {
+    if constexpr (Arithmetic::kInteger) {
+      SpanSums<Arithmetic, 1, Codes> sums;
+      for (int64_t c = 0; c < bytes.chunks; ++c) {
+        const int32_t* steps = bytes.steps + c * Arithmetic::kChunkSteps;
+        sums.AddChunk(codes_, panel + (bytes.first_chunk + c) * Codes::kChunkBytes, stride_, nullptr,
+                      [&](int, int step) JQ_LAMBDA { return SplatInt(steps[step]); });
+      }
+      Unroll<Codes::kParts>([&](auto part) JQ_LAMBDA { dots[part] = sums.Total(part, 0); });
+    }
+  }
+
   void DecodePanel(const uint8_t* panel, const float* groups, int64_t first_chunk,
                    int64_t end_chunk, Ints* out) const override {
     constexpr int kAdvance = Codes::kParts * kGroupFloats;
@@ -83,6 +96,17 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
   void AddStrip(Strip& strip, const Rows& x, int64_t row, int64_t rows,
                 float* sums) const override {
     AddTiles<Arithmetic>(strip, x, row, rows, sums);
+  }
+
+  void AddSecondBytes(const Strip& strip, const float* const (&groups)[2],
+                      const SecondByteList<Arithmetic::kChunkSteps>& list, int64_t row,
+                      float* sums) const override {
+    if constexpr (Arithmetic::kInteger) {
+      for (const auto* bytes : list) {
+        AddSecondByteTile<Arithmetic>(strip, groups, *bytes,
+                                      sums + (bytes->row - row) * kStripColumns);
+      }
+    }
   }
 
  private:

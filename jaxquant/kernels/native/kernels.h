@@ -53,6 +53,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "float_codes.h"
 #include "arithmetic.h"
 #include "rotation.h"
+#include "byte_rounding.h"
 #include "activations.h"
 #include "span_sums.h"
 #include "stream.h"

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     instructions: int
     transposed: bool
     int8: bool
+    most_swamped: int
 
 
 def load_failure() -> str | None:

@@ -91,6 +91,8 @@ struct Problem {
   Patches patches;
   bool transposed;  // Contract the channels, and not the depth.
   bool int8;        // Quantize the activations and multiply integers.
+  // A span takes a second byte if more sixteenths of its values than this are swamped.
+  int64_t most_swamped;
   const float* x;   // [rows, inner], or [images, image_size]
   float* y;         // [rows, outer]
 

@@ -78,9 +78,13 @@ class Scales {
     return w_.has_offsets() ? Levels{0, lowered_by_, 1} : Levels{zero_, lowered_by_, unit_};
   }
 
-  // The scales of a panel in their stored order, and the biases if the format has offsets. `out`
-  // holds StagingSize() floats.
-  std::pair<const float*, const float*> DecodeChannels(int64_t channel, float* out) const {
+  // The scales of a panel in their stored order, and the biases if the format has offsets.
+  struct Channels {
+    const float *scales, *biases;
+  };
+
+  // `out` holds StagingSize() floats.
+  Channels DecodeChannels(int64_t channel, float* out) const {
     if (!w_.has_offsets()) return {Stage(w_.scales, channel, out), nullptr};
     const int64_t count = std::min<int64_t>(w_.channels - channel, kLanes) * w_.groups;
     const int64_t size = StagingSize() / 2;
@@ -89,6 +93,19 @@ class Scales {
     Decode(channel * w_.groups, count, 0, out, out + size);
     for (float* values : {out, out + size}) std::fill(values + count, values + size, 0.0f);
     return {out, out + size};
+  }
+
+  // Writes one of their groups as DecodePanel would.
+  JQ_INLINE void GatherGroup(Channels stored, int64_t group, float* out) const {
+    const auto gather = [&](const float* values) JQ_LAMBDA {
+      return AsFloats(ByLane(
+          [&](int lane) JQ_LAMBDA { return Unaligned<int32_t>(values + lane * w_.groups + group); }));
+    };
+    const Levels levels = Undecoded();
+    const Floats scale = Mul(gather(stored.scales), Splat(levels.unit));
+    const Floats offset = stored.biases ? gather(stored.biases) : Splat(0);
+    Store(out, scale);
+    Store(out + kLanes, MulAdd(scale, Splat(levels.lowered_by - levels.zero), offset));
   }
 
   // Writes [groups][scale or bias][kLanes] for the channels from `channel` on, with zeros

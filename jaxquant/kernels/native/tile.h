@@ -46,6 +46,15 @@ JQ_INLINE void AccumulateNarrow(const Ints* w, const int32_t* x, Ints (&sums)[Ro
   });
 }
 
+template <class Arithmetic, int Steps, int Rows>
+JQ_INLINE void AccumulateIntegers(const Ints* w, const int32_t* x, Ints (&sums)[Rows][2]) {
+  if constexpr (Arithmetic::kNarrowSteps) {
+    AccumulateNarrow<Arithmetic, Steps>(w, x, sums);
+  } else {
+    Accumulate<Arithmetic, Steps>(w, x, sums);
+  }
+}
+
 // One decoded strip: chunks [first_chunk, end_chunk) of kStripColumns columns.
 struct Strip {
   const Ints* steps;
@@ -93,11 +102,7 @@ void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x,
     parts -= count;
     do {
       strip.next.Step();
-      if constexpr (Arithmetic::kNarrowSteps) {
-        AccumulateNarrow<Arithmetic, kSteps>(w, steps, dots);
-      } else {
-        Accumulate<Arithmetic, kSteps>(w, steps, dots);
-      }
+      AccumulateIntegers<Arithmetic, kSteps>(w, steps, dots);
       w += 2 * kSteps, steps += kSteps;
     } while (--count);
     const Floats scales[] = {Load(groups[0]), Load(groups[1])};
@@ -116,6 +121,26 @@ void AddIntegerTile(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x,
       });
     }
     if (--left == 0) left = group_spans, groups[0] += kGroupFloats, groups[1] += kGroupFloats;
+  }
+}
+
+// Adds the products of one span's second bytes to its row of sums.
+template <class Arithmetic>
+JQ_INLINE void AddSecondByteTile(const Strip& strip, const float* const (&groups)[2],
+                                 const SecondBytes<Arithmetic::kChunkSteps>& bytes, float* sums) {
+  constexpr int kSteps = Arithmetic::kChunkSteps / Arithmetic::kParts;
+  const Ints* w = strip.steps + (bytes.first_chunk - strip.first_chunk) * 2 * Arithmetic::kChunkSteps;
+  const int32_t* steps = bytes.steps;
+  for (int part = 0; part < Arithmetic::kParts; ++part) {
+    Ints dots[1][2] = {};
+    for (int64_t c = 0; c < bytes.chunks; ++c, w += 2 * kSteps, steps += kSteps) {
+      AccumulateIntegers<Arithmetic, kSteps>(w, steps, dots);
+    }
+    Unroll<2>([&](auto side) JQ_LAMBDA {
+      const float* group = groups[side] + (bytes.group + part) * kGroupFloats;
+      float* out = sums + side * kLanes;
+      Store(out, AddSpan(Load(out), dots[0][side], group, bytes.parts[part]));
+    });
   }
 }
 

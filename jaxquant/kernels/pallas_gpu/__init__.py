@@ -18,6 +18,7 @@ from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, Tile, make_plan, usu
 from jaxquant.kernels.pallas_gpu.shrink import shrink
 from jaxquant.kernels.pallas_gpu.weights import PlaneWeights, UnalignedWeights, source_of
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
+from jaxquant.kernels.two_bytes import bytes_per_value, multiply_bytes
 
 _INDEX_LIMIT = 2**31 - 2**20  # Indices are 32-bit, and a tile may pass the edge.
 _TF32_PRECISIONS = (None, "default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
@@ -75,7 +76,9 @@ def other_tiles(x: Any, w: Matrices, product: Product, device: Device) -> dict[s
 
 def miniature(x: Any, q: QArray, product: Product, device: Device) -> Miniature:
     tile = _tile(x, q, product, device)
-    return shrink(x.shape[-2], q, make_plan(x, q, product, device, tile), tile)
+    count = bytes_per_value(product)
+    small = shrink(count * x.shape[-2], q, make_plan(x, q, product, device, tile), tile)
+    return small._replace(rows=small.rows // count)
 
 
 def _tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
@@ -101,7 +104,8 @@ def run(
     def multiply(x: jax.Array, w: Matrices, bias: jax.Array | None, product: Product) -> jax.Array:
         if w.dtype == jnp.int8:
             w, product = _as_int8_rows(w, product)
-        return launch(x, w, bias, _plan(x, w, product, device, tile))
+        plan = _plan(x, w, product, device, tile)
+        return multiply_bytes(lambda x, w, bias, _: launch(x, w, bias, plan), x, w, bias, product)
 
     return run_as_plain(multiply, operands, product)
 

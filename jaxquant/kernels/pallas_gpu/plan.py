@@ -20,6 +20,7 @@ from jaxquant.formats.qarray import QArray, partial_group
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Product
 from jaxquant.kernels.pallas_gpu import inline, stand_ins
+from jaxquant.kernels.two_bytes import as_launched
 
 PANEL = 64
 RUNS_PER_STEP = 4  # At most: one for each of the threads that share a row.
@@ -120,6 +121,7 @@ class Plan:
 
 def usual_tile(x: Any, w: Matrices, product: Product, device: Device) -> Tile:
     """The table's, narrowed and then shortened until the product has a block for each core."""
+    x, product = as_launched(x, product)
     rows, tiles = x.shape[-2], TILES[_instruction(x, w, product, device)]
     # Grouped int8 compute keeps two accumulators, which leaves room for half the rows.
     most = tiles[-1].rows // (2 if product.compute and _group(w) else 1)
@@ -141,6 +143,7 @@ def make_plan(
     x: Any, w: Matrices, product: Product, device: Device, tile: Tile | None = None
 ) -> Plan:
     """`tile` replaces the usual one."""
+    x, product = as_launched(x, product)
     *batch, rows, inner_size = x.shape
     dtype, group = _operand_dtype(x.dtype, product), _group(w)
     instruction = _instruction(x, w, product, device)

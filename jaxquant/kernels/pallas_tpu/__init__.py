@@ -1,5 +1,6 @@
 """The Pallas back end for TPUs, which decodes each block of the weight in VMEM."""
 
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxquant.kernels.pallas_tpu.operands import prepare
 from jaxquant.kernels.pallas_tpu.plan import Tile, plan_for
 from jaxquant.kernels.pallas_tpu.shrink import shrink
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
+from jaxquant.kernels.two_bytes import bytes_per_value, multiply_bytes
 
 _GENERATIONS = (5, 6)
 _NEGLIGIBLE_WEIGHTS = 128 * 128  # Copying a matrix with fewer costs less than starting on it.
@@ -45,7 +47,9 @@ def describe(x: Any, q: QArray, product: Product, device: Device) -> str:
 
 
 def miniature(x: Any, q: QArray, product: Product, device: Device) -> Miniature:
-    return shrink(x.shape[-2], q, plan_for(x, q, product, device))
+    count = bytes_per_value(product)
+    small = shrink(count * x.shape[-2], q, plan_for(x, q, product, device))
+    return small._replace(rows=small.rows // count)
 
 
 def takes_rotation(operands: Operands, product: Product) -> bool:
@@ -63,4 +67,4 @@ def run(
         y = launch(prepared, product.outer(q), plan, product.epilogue, device.interpreted)
         return y.reshape(*x.shape[:-1], -1)
 
-    return run_as_plain(multiply, operands, product)
+    return run_as_plain(functools.partial(multiply_bytes, multiply), operands, product)

@@ -15,6 +15,7 @@ from jaxquant.formats.qarray import QArray, padded_depth_of, partial_group
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Product
 from jaxquant.kernels.pallas_tpu.layout import LANES, SUBLANES, has_channels_in_lanes, round_up
+from jaxquant.kernels.two_bytes import as_launched
 
 _FEW_ROWS = 32  # Up to here decoding takes longer than multiplying.
 _ONE_PASS = (None, "default", "bfloat16", "BF16_BF16_F32")
@@ -63,6 +64,7 @@ class Plan:
 
 def plan_for(x: Any, q: QArray, product: Product, device: Device, tile: Tile | None = None) -> Plan:
     """`tile` replaces the usual one."""
+    x, product = as_launched(x, product)
     element, rows, group = element_of(q.format), x.shape[-2], partial_group(q)
     dtype, precision = _arithmetic(x.dtype, product, device)
     tile = tile or _usual_tile(rows, q, dtype, precision, device)
