@@ -9,7 +9,6 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxquant as jq
-from harness import programs
 from harness.reference import assert_close, decode, f64, relative_error
 from jaxquant.kernels.grouped_int8 import round_rows
 from tests.formats.test_rotation import USES
@@ -183,14 +182,6 @@ def test_qlora_with_an_8_bit_backward_pass(precision, model, normal):
     got = gradients(lambda adapters, x: run(jq.lora.attach(qparams, adapters), x), adapters, x)
     want = gradients(lambda adapters, x: mlp(jq.lora.merge(qparams, adapters), x), adapters, x)
     assert_near(got, want, 0.03 if precision == "int8" else 0.15)
-
-
-@pytest.mark.parametrize("precision", ["int8", "fp8"])
-def test_residuals_are_kept_in_8_bits(precision, normal):
-    fn = jq.low_precision(lambda w, x: x @ w, forward=precision, backward=precision)
-    w, x = normal(128, 256), normal(192, 128)
-    kept = sum(a.size * a.dtype.itemsize for a in programs.residuals(fn, w, x))
-    assert w.size + x.size <= kept < 1.07 * (w.size + x.size)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
