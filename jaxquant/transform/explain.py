@@ -15,8 +15,8 @@ from jaxquant.compat import open_jaxpr
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.trees import path_name
 from jaxquant.kernels.interface import Compute
-from jaxquant.ops import eight_bit
 from jaxquant.ops import explain as one_product
+from jaxquant.ops import rounded_product
 from jaxquant.ops.product import kernel_types, operands_of, product_p
 from jaxquant.ops.spec import Options, checked_options
 from jaxquant.transform.low_precision import LowPrecision
@@ -130,7 +130,7 @@ def _precisions(rounding: LowPrecision) -> str:
         if precision == "fp8" and request.device.platform == "cpu":
             return "FP8, which a CPU only simulates"
         if precision == "int8":
-            return f"int8, on {'kernels' if eight_bit.uses_kernels(request) else 'XLA'}"
+            return f"int8, on {'kernels' if rounded_product.uses_kernels(request) else 'XLA'}"
         return "FP8" if precision else "floats"
 
     return f"Forward: {describe(rounding.forward)}. Backward: {describe(rounding.backward)}."

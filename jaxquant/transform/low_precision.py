@@ -11,7 +11,7 @@ from jax.tree_util import DictKey, SequenceKey
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.trees import path_name
 from jaxquant.ops import eight_bit
-from jaxquant.ops.eight_bit import Recipe
+from jaxquant.ops.rounded_product import Recipe
 from jaxquant.ops.spec import Precision, check_options, checked_options
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate

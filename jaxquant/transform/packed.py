@@ -19,6 +19,7 @@ from jaxquant.kernels.interface import Epilogue, Operands
 from jaxquant.kernels.window import Window
 from jaxquant.ops import eight_bit
 from jaxquant.ops.product import product
+from jaxquant.ops.rounded_product import Recipe
 from jaxquant.ops.spec import Contraction, Options, plan
 from jaxquant.transform.axes import in_source_order
 from jaxquant.transform.dot import Dot
@@ -90,7 +91,7 @@ class PackedWeight(Weight):
         backward = self.options.backward
         if backward is None or window or dot.bounds is not None or not x.size:
             return run(x)
-        recipe = eight_bit.Recipe(None, backward, self.options.request)
+        recipe = Recipe(None, backward, self.options.request)
 
         def matrices(q: QArray) -> jax.Array:
             rows = decode_rows(as_matrices(q, contraction.batch))

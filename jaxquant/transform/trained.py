@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax import lax
 from jaxquant.formats.format import Format
 from jaxquant.kernels.window import Window
 from jaxquant.ops import eight_bit
+from jaxquant.ops.rounded_product import Recipe
 from jaxquant.ops.spec import Contraction
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
@@ -21,7 +23,7 @@ from jaxquant.transform.weight import ROUNDED, FloatWeight, Multiplier, Weight, 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedWeight(FloatWeight):
-    recipe: eight_bit.Recipe = static()
+    recipe: Recipe = static()
 
     def multiplier(self, dot: Dot) -> Multiplier | None:
         contraction = float_contraction(dot, self.source.ndim)
@@ -37,24 +39,30 @@ class TrainedWeight(FloatWeight):
 def _multiply(contraction: Contraction, weight: TrainedWeight, dot: Dot) -> jax.Array:
     axes = from_end(contraction, weight.source.ndim)
     is_transposed = max(contraction.inner) < max(contraction.outer, default=0)
-    recipe = dataclasses.replace(weight.recipe, label=weight.label, is_transposed=is_transposed)
+    recipe = dataclasses.replace(
+        weight.recipe, label=weight.label, is_transposed=is_transposed, second_byte=dot.second_byte
+    )
+    is_ragged = dot.bounds is not None
+    matrices = functools.partial(_as_matrices, contraction, weight.casts, is_ragged)
 
     def kernel(x: jax.Array, window: Window | None) -> jax.Array:
-        w, bounds = _as_matrices(weight.source, contraction), None
-        for dtype in weight.casts:  # Its gradient is rounded as in the float function.
-            w = w.astype(dtype)
-        if dot.bounds is not None:
-            w, bounds = w.reshape(-1, *w.shape[-2:]), dot.bounds_of(axes[0])
-            bounds = (bounds * math.prod(x.shape[1:-1])).astype(np.int32)
-        rows = lax.collapse(x, w.ndim - 2 if bounds is None else 0, -1)
-        y = eight_bit.multiply(rows, w, bounds, recipe)
+        bounds = None
+        if is_ragged:
+            bounds = (dot.bounds_of(axes[0]) * math.prod(x.shape[1:-1])).astype(np.int32)
+        rows = lax.collapse(x, 0 if is_ragged else len(contraction.batch), -1)
+        y = eight_bit.multiply(rows, weight.source, bounds, matrices, recipe)
         return weight.marked(y.reshape(*x.shape[:-1], -1), ROUNDED)
 
     return dot.compute(kernel, *axes)
 
 
-def _as_matrices(w: jax.Array, contraction: Contraction) -> jax.Array:
-    """As `[*batch, outer, inner]`."""
+def _as_matrices(
+    contraction: Contraction, casts: Sequence[np.dtype], is_ragged: bool, w: jax.Array
+) -> jax.Array:
+    """As `[*batch, outer, inner]`, with one batch axis if it is ragged."""
+    for dtype in casts:  # Its gradient is rounded as in the float function.
+        w = w.astype(dtype)
     batch, outer, inner = contraction.batch, contraction.outer, contraction.inner
     sizes = (math.prod(w.shape[axis] for axis in axes) for axes in (outer, inner))
-    return w.transpose(*batch, *outer, *inner).reshape(*(w.shape[a] for a in batch), *sizes)
+    stack = [-1] if is_ragged else [w.shape[axis] for axis in batch]
+    return w.transpose(*batch, *outer, *inner).reshape(*stack, *sizes)

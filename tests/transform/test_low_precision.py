@@ -71,14 +71,22 @@ def test_the_three_products_against_numpy(precision, backend, group, normal, req
     dw, dx = pull_back(g)
     kind, of_g = (jnp.float8_e4m3fn, jnp.float8_e5m2) if precision == "fp8" else ("int8", "int8")
 
-    def product(left, left_kind, right, is_forward=False):
-        return rounded(left, left_kind, group) @ rounded(right, kind, group, is_forward).T
+    def product(left, left_kind, right):
+        first = rounded(left, left_kind, group)
+        second = rounded(left - first, left_kind) if (precision, group) == ("int8", None) else 0
+        return (first + second) @ rounded(right, kind, group).T
 
+    def with_even_weight(left, left_kind, right):
+        sizes = np.sqrt(np.abs(f64(right))).mean(0, keepdims=True) ** 2
+        return product(left * sizes, left_kind, right / sizes)
+
+    kept = f64(x.astype(jnp.bfloat16))
+    balance = np.sqrt(np.abs(kept).mean(1) / np.abs(g).mean(1))[:, None]
     # A few values lie so near a tie that float32 rounds them the other way.
     for got, want in (
-        (y, product(x, kind, w.T, is_forward=True)),
-        (dx, product(g, of_g, w)),
-        (dw.T, product(g.T, of_g, x.T)),
+        (y, with_even_weight(x, kind, w.T)),
+        (dx, with_even_weight(g, of_g, w)),
+        (dw.T, product((g * balance).T, of_g, (kept / balance).T)),
     ):
         assert np.linalg.norm(got - want) < 5e-4 * np.linalg.norm(want)
 
@@ -184,10 +192,20 @@ def test_qlora_with_an_8_bit_backward_pass(precision, model, normal):
     assert_near(got, want, 0.03 if precision == "int8" else 0.15)
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_the_backward_pass_keeps_16_bit_inputs_and_no_copy_of_a_weight(precision, normal):
+    def apply(w, x):
+        return lax.scan(lambda x, w: (x @ w.astype(jnp.bfloat16).astype(x.dtype).T, None), x, w)[0]
+
+    w, x = jnp.asarray(normal(3, 128, 128)), normal(192, 128)
+    _, pull_back = jax.vjp(jq.low_precision(apply, forward=precision, backward=precision), w, x)
+    assert sum(a.nbytes for a in jax.tree.leaves(pull_back) if a is not w) == 3 * 2 * x.size
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("precision", "want"),
-    [("int8", [("i8", "i8")] * 3), ("fp8", [("f8E4M3FN",) * 2] + [("f8E5M2", "f8E4M3FN")] * 2)],
+    [("int8", [("i8", "i8")] * 6), ("fp8", [("f8E4M3FN",) * 2] + [("f8E5M2", "f8E4M3FN")] * 2)],
 )
 def test_xla_gets_8_bit_operands(platform, precision, want, normal):
     fn = jq.low_precision(lambda w, x: x @ w, forward=precision, backward=precision, backend="jnp")
