@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.formats.elements import E4M3, E8M0
-from jaxquant.formats.fit import fit, ranges, slack, zero_points
+from jaxquant.formats.fit import fit, nan_on_overflow, ranges, slack, zero_points
 from jaxquant.formats.format import Format, element_of, group_length, has_byte_scales
 from jaxquant.formats.gptq import compensated_levels
 from jaxquant.formats.levels import nearest_levels
@@ -124,12 +124,13 @@ def encode_rows(
     """`rows` is `[*stack, *channels, depth]`. Only `"absmax"` takes a stack."""
     depth, (groups, over) = rows.shape[-1], in_groups(rows, fmt, layout)
     low, high = (a[..., 0] for a in known_ranges or ranges(groups, over))
-    grid = Grid(*fit(low, high, fmt), low)
+    scales, offsets = fit(low, high, fmt)
+    grid = Grid(nan_on_overflow(scales, low, fmt), offsets, low)
     if searches := method != "absmax":
         energy = guessed_energy(rows) if statistics is None else _energy(statistics)
         error = weighted_error(groups, energy, jnp.maximum(-low, high), over, fmt)
         grid = best_grid(grid, high, error, fmt)
-    q = _store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, rows.dtype, layout))
+    q = store_scales(QArray(rows, grid.scales, grid.offsets, None, None, fmt, rows.dtype, layout))
     if searches and has_byte_scales(fmt):
         q = best_bytes(q, grid, error)
 
@@ -153,7 +154,7 @@ def encode_rows(
     return dataclasses.replace(q, codes=pack(levels, element_of(fmt)))
 
 
-def _store_scales(q: QArray) -> QArray:
+def store_scales(q: QArray) -> QArray:
     """Rounds the float32 scales of `q` as its format says."""
     fmt = q.format
     if not has_byte_scales(fmt):

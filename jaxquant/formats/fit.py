@@ -41,6 +41,17 @@ def fit(low: jax.Array, high: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Ar
     return sign * _covering(low, high, least, most), None
 
 
+def nan_on_overflow(scales: jax.Array, low: jax.Array, fmt: Format) -> jax.Array:
+    """Marks the groups whose scale or offset is beyond float16, which would clip them unseen."""
+    if fmt.scale_dtype != jnp.float16:
+        return scales
+    largest = float(jnp.finfo(jnp.float16).max)
+    fits = jnp.abs(scales) * (1 - slack(fmt)) <= largest
+    if fmt.offset == "float":
+        fits &= jnp.abs(low) <= largest
+    return nan_unless(fits, scales)
+
+
 def zero_points(low: jax.Array, scales: jax.Array, fmt: Format) -> jax.Array:
     """The level of zero, as a float, in a range that starts at `low`."""
     position = divide(-jnp.minimum(low, 0), scales)

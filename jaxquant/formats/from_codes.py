@@ -167,8 +167,20 @@ def _checked_floats(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
 
 def _checked_scales(scales: Any, fmt: Format) -> np.ndarray:
     if not has_byte_scales(fmt):
-        return _checked_floats("scales", scales, fmt.scale_dtype)
+        rounded = _checked_floats("scales", scales, fmt.scale_dtype)
+        _check_not_flushed(np.asarray(scales), rounded)
+        return rounded
     return _checked_levels("scales", scales, 255, None if fmt.double_quant else fmt.scale_dtype)
+
+
+def _check_not_flushed(given: np.ndarray, rounded: np.ndarray) -> None:
+    if given.dtype == rounded.dtype or not given.size:
+        return
+    with np.errstate(invalid="ignore"):
+        wanted = np.abs(given, dtype=np.float64)
+        is_lost = np.abs(np.abs(rounded, dtype=np.float64) - wanted).sum() > 0.01 * wanted.sum()
+    if is_lost:
+        raise ValueError(f"scales are too small for {rounded.dtype}; use a wider scale_dtype.")
 
 
 def _checked_offsets(offsets: Any, fmt: Format) -> np.ndarray:

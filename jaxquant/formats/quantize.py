@@ -19,6 +19,7 @@ from jaxquant.formats.format import (
 from jaxquant.formats.no_gradient import without_gradient
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rotation import with_fixed_signs
+from jaxquant.formats.scale_range import check_scales_fit
 from jaxquant.formats.sharding import (
     fitted_shardings,
     in_device_memory,
@@ -42,7 +43,8 @@ def quantize(
 ) -> QArray:
     """Quantizes one array. A NaN or infinity makes its whole group decode as NaN.
 
-    The result is sharded as `w` is, in the way that `shardings` maps it.
+    The result is sharded as `w` is, in the way that `shardings` maps it. It raises if the format's
+    `scale_dtype` cannot hold the scales. Under `jit`, a group whose scale overflows decodes as NaN.
 
     Args:
       w: a float32, bfloat16 or float16 array of any shape.
@@ -61,6 +63,7 @@ def quantize(
     """
     check_method(method, UNCALIBRATED_METHODS)
     q = with_fixed_signs(quantize_anywhere(w, format, axis, batch_dims, method))
+    check_scales_fit("w", w, q)
     return keep_sharding("w", q, w)
 
 

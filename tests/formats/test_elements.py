@@ -115,15 +115,18 @@ def test_fp4_has_the_mean_error_of_bitsandbytes(normal):
 def test_zeros_constants_and_extremes(fmt, normal):
     w = normal(*SHAPE)
     usual = relative_error(round_trip(w, fmt), w)
-    for magnitude in (2.0**-100, 2.0**100):
-        decoded = round_trip(w * np.float32(magnitude), fmt)
-        assert np.isfinite(decoded).all()
-        if fmt.scale_dtype != jnp.float16:
-            assert relative_error(f64(decoded) / magnitude, w) == pytest.approx(usual, rel=0.05)
     largest = np.sign(w) * np.finfo(np.float32).max
-    decoded = round_trip(largest, fmt)
-    assert np.isfinite(decoded).all()
-    assert fmt.offset or np.array_equal(np.sign(decoded), np.sign(w))
+    if fmt.scale_dtype == jnp.float16:
+        for extreme in (w * np.float32(2.0**-100), largest):
+            with pytest.raises(ValueError, match="for scales of float16"):
+                jq.quantize(extreme, fmt)
+    else:
+        for magnitude in (2.0**-100, 2.0**100):
+            decoded = round_trip(w * np.float32(magnitude), fmt)
+            assert relative_error(f64(decoded) / magnitude, w) == pytest.approx(usual, rel=0.05)
+        decoded = round_trip(largest, fmt)
+        assert np.isfinite(decoded).all()
+        assert fmt.offset or np.array_equal(np.sign(decoded), np.sign(w))
     w[:192, 0] = w[:, 1] = 0
     assert not round_trip(w, fmt)[w == 0].any()
     assert not round_trip(0 * w, fmt).any()

@@ -142,11 +142,13 @@ def test_a_short_last_group_or_block_is_as_accurate(shape, fmt, tail, normal):
 @pytest.mark.sweep
 def test_extreme_magnitudes(fmt, magnitude, normal):
     w = normal(576, 12)
+    if fmt.scale_dtype == jnp.float16:
+        with pytest.raises(ValueError, match="for scales of float16"):
+            jq.quantize(w * np.float32(magnitude), fmt)
+        return
     decoded = round_trip(w * np.float32(magnitude), fmt)
-    assert np.isfinite(decoded).all()
-    if fmt.scale_dtype != jnp.float16:
-        usual = relative_error(round_trip(w, fmt), w)
-        assert relative_error(f64(decoded) / magnitude, w) == pytest.approx(usual, rel=0.05)
+    usual = relative_error(round_trip(w, fmt), w)
+    assert relative_error(f64(decoded) / magnitude, w) == pytest.approx(usual, rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
