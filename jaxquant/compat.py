@@ -32,6 +32,17 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return count_whole(eqn.invars, body.invars) - carries, carries
 
 
+def mapped_axis(a: Any) -> int | None:
+    """If `vmap` is mapping `a`, the axis of `unmapped(a)` that holds the examples."""
+    axis = getattr(a, "batch_dim", None)
+    return axis if isinstance(axis, int) else None
+
+
+def unmapped(a: Any) -> Any:
+    """What one of `vmap`'s tracers wraps, or None for any other value."""
+    return a.val if isinstance(a, jax.core.Tracer) and hasattr(a, "batch_dim") else None
+
+
 def read_only(ref_type: Any) -> Any:
     """Marks a Mosaic GPU `RefType` as not written to, in the versions that want to be told."""
     return dataclasses.replace(ref_type, write=False) if hasattr(ref_type, "write") else ref_type

@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from jaxquant.compat import mapped_axis
 from jaxquant.formats.flax_state import register_with_flax
 from jaxquant.formats.format import Format, element_of, group_length
+from jaxquant.formats.mapped import MappedArray
 from jaxquant.formats.packing import CHUNK, words_per_chunk
 
 
@@ -29,6 +31,8 @@ class Layout:
     inner_sizes: tuple[int, ...]  # Of all grouped axes but the first, whose size is derived.
     channel_ndim: int
     padding: int  # Weights added to each channel to fill its last chunk.
+    # Under `vmap`, a note on the scales. It is not compared, so the tree's structure is the same.
+    mapped: MappedArray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, shape: Sequence[int], axes: Sequence[int], batch_dims: int) -> Layout:
@@ -72,7 +76,12 @@ class QArray:
 
     def __post_init__(self) -> None:
         register_with_flax(type(self))
-        _check_mapped_axis(self)
+        # This runs whenever a tree is unflattened, so the usual case is kept short.
+        if self.layout.mapped or isinstance(self.scales, jax.core.Tracer):
+            _check_in_axis(self)
+            _check_out_axis(self)
+            if (mapped := MappedArray.of(self.scales)) != self.layout.mapped:
+                vars(self)["layout"] = dataclasses.replace(self.layout, mapped=mapped)
 
     @property
     def ndim(self) -> int:
@@ -180,19 +189,34 @@ class PermutedQArray(QArray):
     order: jax.Array  # int32 [*stack, *ones, depth]. Place `k` of a row holds weight `order[k]`.
 
 
-def _check_mapped_axis(q: QArray) -> None:
+def _check_in_axis(q: QArray) -> None:
     """`vmap` slices each leaf along the same axis, whatever that axis means for the leaf."""
-    mapped = getattr(q.codes, "batch_dim", None)
-    if not isinstance(mapped, int) or not q.layout.grouped:
+    mapped = mapped_axis(q.codes)
+    if mapped is None or not q.layout.grouped:
         return
     is_sound = mapped <= min(grouped_axes(q))
-    if isinstance(of_blocks := getattr(q.block_scales, "batch_dim", None), int):
+    if (of_blocks := mapped_axis(q.block_scales)) is not None:
         is_sound &= mapped == of_blocks <= stack_ndim(q)
     if not is_sound:
         raise ValueError(
             f"vmap cannot map over axis {mapped} of this QArray's leaves. It takes a stack axis, "
             "counted from the front. Move the axis to the front before you quantize, or call vmap "
             "inside the function that `jaxquant.quantized` wraps."
+        )
+
+
+def _check_out_axis(q: QArray) -> None:
+    """It also stacks them along one axis, which is the array's own only before the groups."""
+    if q.layout.mapped is None or not q.layout.grouped:
+        return
+    axes = q.layout.mapped.axes_in(q.scales)
+    if not axes or 0 in axes:
+        return
+    last = min(grouped_axes(q)) - 1 if q.block_scales is None else stack_ndim(q) - 1
+    if max(axes) > last:
+        raise ValueError(
+            "vmap can stack QArrays only along a stack axis, counted from the front, so leave "
+            "out_axes at 0. For another order, quantize the whole stack at once, with `axis=`."
         )
 
 

@@ -104,3 +104,50 @@ def test_quantizing_under_vmap_takes_any_axis(fmt, in_axis, stack, method, norma
     got = jax.vmap(lambda w: jq.quantize(w, fmt, method=method), in_axis)(w)
     want = jq.quantize(np.moveaxis(w, in_axis, 0), fmt, method=method)
     assert_close(reference.decode(got), reference.decode(want), 1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_vmap_refuses_to_stack_along_a_grouped_axis(wrap, normal):
+    def quantize(**axes):
+        return wrap(jax.vmap(lambda w: jq.quantize(w, "int8"), **axes))(w)
+
+    w = normal(64, 64, 64)
+    with pytest.raises(ValueError, match="leave out_axes at 0"):
+        quantize(out_axes=1)
+    assert jax.tree.structure(quantize()) == jax.tree.structure(jq.quantize(w, "int8"))
+
+
+@pytest.mark.parametrize("fmt", ["int8", Format("nf4", double_quant=2)], ids=str)
+@pytest.mark.parametrize(("stack", "axis"), [((), 0), ((), 1), ((4,), 1), ((4,), 2)])
+@pytest.mark.parametrize("in_axis", [0, 1, 2])
+@pytest.mark.sweep
+def test_vmap_stacks_along_any_axis_rightly_or_refuses(fmt, stack, axis, in_axis, normal):
+    def quantize(w):
+        return jq.quantize(w, fmt, axis=axis)
+
+    w, accepted = normal(*stack, 4, 4, 4), set()
+    each = [reference.decode(quantize(part)) for part in np.moveaxis(w, in_axis, 0)]
+    for out_axis in range(-w.ndim, w.ndim):
+        try:
+            got = jq.dequantize(jax.vmap(quantize, in_axis, out_axis)(w))
+        except (ValueError, IndexError):
+            continue
+        assert_close(got, np.stack(each, out_axis), 1e-6)
+        accepted.add(out_axis)
+    assert 0 in accepted
+
+
+def test_vmap_may_stack_after_another_stack_axis(normal):
+    w = normal(2, 3, 8, 5)
+    q = jax.vmap(lambda w: jq.quantize(w, "int8"), out_axes=1)(w)
+    assert_close(reference.decode(q), w.swapaxes(0, 1), 0.01)
+
+
+def test_nested_vmaps_and_loops_under_vmap_stack_as_usual(normal):
+    def carried(w):
+        return jax.lax.fori_loop(0, 2, lambda _, q: q * 2.0, jq.quantize(w, "int8"))
+
+    w = normal(4, 4, 4, 4)
+    assert_close(reference.decode(jax.vmap(jax.vmap(carried))(w)), 4 * w, 0.01)
+    with pytest.raises(ValueError, match="leave out_axes at 0"):
+        jax.vmap(jax.vmap(carried, out_axes=1))(w)
