@@ -158,7 +158,7 @@ class Observed(Weight):
     def multiplier(self, dot: Dot) -> None:
         """Reports the inputs, and leaves the product itself to the float operation."""
         grouped = {axis for axis in self.grouped if self.source.shape[axis] > 1}
-        if dot.inner_axes != grouped or 0 in dot.shape:
+        if dot.inner_axes != grouped or 0 in dot.shape or self.gains:
             return
         measure, operands = self._measure, (dot, self.source.ids)
         if explicit_mesh(operands):

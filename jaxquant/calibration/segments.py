@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxquant.transform import nested
+from jaxquant.transform.provenance import is_float
 
 
 def can_join(eqn: JaxprEqn) -> bool:
@@ -17,12 +17,8 @@ def can_join(eqn: JaxprEqn) -> bool:
     # Other jaxprs than those of `jit` are traced anew each time, so no two segments would be equal.
     is_shared = eqn.primitive.name == "jit" or not any(jaxprs_in_params(eqn.params))
     # A decision, such as a token's expert, must stay where the caller can replace it.
-    decides = any(map(_is_float, eqn.invars)) and not all(map(_is_float, eqn.outvars))
+    decides = any(map(is_float, eqn.invars)) and not all(map(is_float, eqn.outvars))
     return is_shared and not decides and not eqn.effects
-
-
-def _is_float(atom: Any) -> bool:
-    return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxquant.formats.basis import basis_leaves
+from jaxquant.formats.basis import basis_leaves, has_basis
 from jaxquant.formats.format import has_byte_scales
+from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import (
     Layout,
     QArray,
@@ -69,6 +70,22 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
     indices = [jnp.arange(size) for size in sizes]
     indices[at - stack] = selector(indices[at - stack], 0)
     return with_plain_scales(part, jnp.ravel_multi_index(jnp.ix_(*indices), sizes, mode="clip"))
+
+
+def join_shards(q: QArray, axis: int, gather: Selector) -> QArray | None:
+    """Applies an `all_gather` along `axis` to the leaves, if the result is still one array."""
+    if axis < stack_ndim(q):
+        return jax.tree.map(lambda leaf: gather(leaf, axis), q)
+    if has_basis(q):
+        return None
+    q = with_channel_scales(q)
+    if axis in kept_axes(q):
+        return jax.tree.map(lambda leaf: gather(leaf, kept_axes(q).index(axis)), q)
+    group = q.format.group_size
+    is_whole = isinstance(group, int) and depth_of(q) % math.lcm(group, CHUNK) == 0
+    if not is_whole or axis != grouped_axes(q)[0]:
+        return None
+    return jax.tree.map(lambda leaf: gather(leaf, leaf.ndim - 1), q)
 
 
 def is_stack_of(q: QArray, batch: Sequence[int]) -> bool:

@@ -48,6 +48,20 @@ def quantize_rows(values: jax.Array, like: QArray, axis: int) -> QArray:
     return with_fixed_signs(quantize_anywhere(values, like.format, axis, None, "absmax"))
 
 
+def can_scale_rows(q: QArray) -> bool:
+    """Narrower scales than float32 would round a gain such as 0.999 away."""
+    return not why_rows_share(q) and q.scales.dtype == jnp.float32
+
+
+def scale_rows(q: QArray, gain: jax.Array) -> QArray:
+    """`q * gain`, for a gain that is the same along each row. No code changes."""
+    if gain.ndim:
+        gain = jnp.moveaxis(gain, q.layout.grouped[0], -1)
+    if q.offsets is not None and q.format.offset == "float":
+        q = dataclasses.replace(q, offsets=q.offsets * gain)
+    return dataclasses.replace(q, scales=q.scales * gain)
+
+
 def with_leaves(q: QArray, leaves: Sequence[jax.Array], axis: int) -> QArray:
     """Another array of rows like those of `q`, which lie along its `axis`."""
     shape = list(leaves[0].shape[:-1])

@@ -18,6 +18,7 @@ from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.kernels.window import Window
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dimensions, Dot, is_computable, of_dot_general
+from jaxquant.transform.gains import multiplier_of
 from jaxquant.transform.weight import Multiplier, Structure, Weight, static, values_of
 
 
@@ -124,7 +125,7 @@ def _part_sums(
     wide = np.dtype(np.float32)
     if isinstance(item, Weight):
         dot = of_dot_general(item, x, dimensions, wide, group_axis=group_axis, bounds=bounds)
-        if (multiplier := item.multiplier(dot)) and is_computable(dot):
+        if (multiplier := multiplier_of(item, dot)) and is_computable(dot):
             return multiplier(item, dot)
 
     @jax.checkpoint  # The backward pass decodes the part again, and keeps no float copy.

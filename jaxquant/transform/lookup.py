@@ -57,7 +57,10 @@ def look_up(
         missing = lax.broadcast_in_dim(functools.reduce(jnp.logical_or, outside), around, [1])
         at = factor.axis + taken.source.ndim
         missing = lax.expand_dims(missing.ravel(), [a for a in range(taken.source.ndim) if a != at])
-        taken = dataclasses.replace(taken, fill=Fill(missing, jnp.float32(params["fill_value"])))
+        fill, gains = Fill(missing, jnp.float32(params["fill_value"])), taken.gains
+        if not math.isnan(params["fill_value"]):  # The gains came first, and do not apply to it.
+            gains = tuple(jnp.where(missing, 1, gain) for gain in gains)
+        taken = dataclasses.replace(taken, fill=fill, gains=gains)
 
     dims = [*(d for d in range(len(shape)) if d not in numbers.offset_dims), *numbers.offset_dims]
     taken = taken.transpose([first, *(axis for axis in range(len(sizes)) if axis != first)])
@@ -83,7 +86,7 @@ def _take_jointly(weight: Weight, axes: Sequence[int], ids: Sequence[jax.Array])
     """As in `w[layers, experts]`. The axes must be the first of the source's stack."""
     ndim, count = weight.source.ndim, ids[0].size
     sources = [weight.axes.source_axes([axis]) for axis in axes]
-    if any(source is None or len(source) != 1 for source in sources):
+    if any(source is None or len(source) != 1 for source in sources) or not weight.is_scaled_evenly:
         return None
     positions = {min(source or ()) + ndim: i for source, i in zip(sources, ids, strict=True)}
     leading = max(positions) + 1

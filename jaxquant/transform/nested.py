@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 
 from jaxquant.compat import open_jaxpr, scan_counts
 from jaxquant.formats.fake_quantize import marked_format
-from jaxquant.formats.rows import why_rows_share
+from jaxquant.formats.rows import have_like_rows, why_rows_share
 from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform.axes import AxisMap, Factor
 from jaxquant.transform.rules import constrain, take_dynamic_range
@@ -98,11 +98,15 @@ def _cond(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any] | Non
     def settled(jaxpr: Any, operands: list[Any]) -> list[Any]:
         return _handed_on(eqn, evaluate(jaxpr, operands))
 
-    # What one branch leaves as state, they all must.
+    # What one branch leaves as state, they all must, unless that would change its format.
     states: dict[int, StateWeight] = {}
-    for jaxpr in eqn.params["branches"] if any(map(is_state, operands)) else ():
-        results = enumerate(jax.eval_shape(functools.partial(settled, jaxpr), operands))
-        states |= {i: a for i, a in results if is_state(a) and not why_rows_share(a.source)}
+    if any(map(is_state, operands)):
+        branches = (functools.partial(settled, jaxpr) for jaxpr in eqn.params["branches"])
+        types = [jax.eval_shape(branch, operands) for branch in branches]
+        for i, cases in enumerate(zip(*types, strict=True)):
+            packed = list(filter(is_state, cases))
+            if packed and all(have_like_rows(packed[0].source, a.source) for a in packed):
+                states[i] = packed[0]
 
     def branch(jaxpr: Any, operands: list[Any]) -> list[Any]:
         return [
@@ -195,7 +199,7 @@ def _as_scanned(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     weight, length = value.as_indexed(0), value.shape[0]
     whole_first_axis = (Factor(-weight.source.ndim, 1, weight.source.shape[0]),)
     is_stacked = weight.structure().stack_ndim > 0 and weight.fill is None
-    if is_stacked and weight.axes.factors[0] == whole_first_axis:
+    if is_stacked and weight.is_scaled_evenly and weight.axes.factors[0] == whole_first_axis:
         stack, index = weight.origin_over(1)
 
         def rebuild(slices: tuple[Any, jax.Array]) -> Weight:

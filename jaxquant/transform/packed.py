@@ -12,7 +12,14 @@ from jax import lax
 
 from jaxquant.formats.dequantize import decode_rows, dequantize
 from jaxquant.formats.qarray import QArray, stack_ndim
-from jaxquant.formats.rearrange import Selector, as_matrices, is_stack_of, select, with_plain_scales
+from jaxquant.formats.rearrange import (
+    Selector,
+    as_matrices,
+    is_stack_of,
+    join_shards,
+    select,
+    with_plain_scales,
+)
 from jaxquant.formats.rows import can_split_rows, split_rows
 from jaxquant.formats.sharding import leaf_specs, mesh_axes
 from jaxquant.kernels.interface import Epilogue, Operands
@@ -50,6 +57,9 @@ class PackedWeight(Weight):
         specs = leaf_specs(q, spec, mesh_shape)
         return None if specs is None else (q, specs)
 
+    def gathered(self, source_axis: int, gather: Selector) -> QArray | None:
+        return join_shards(self.source, source_axis + self.source.ndim, gather)
+
     def broadcast(self, shape: Sequence[int], placed: Sequence[int]) -> Self | None:
         return None if 0 in shape else self.with_axes(self.axes.broadcast(shape, placed))
 
@@ -60,7 +70,9 @@ class PackedWeight(Weight):
     def with_rows_split(self) -> "PackedWeight | None":
         """If a reshape has cut each row between groups, as into heads, makes each part a row."""
         parts = in_source_order(self.axes.all(), [-1])
-        if len(parts) < 2 or self.fill or not can_split_rows(self.source, parts[-1].size):
+        if len(parts) < 2 or self.fill or not self.is_scaled_evenly:
+            return None
+        if not can_split_rows(self.source, parts[-1].size):
             return None
         split = functools.partial(split_rows, depth=parts[-1].size)
         return dataclasses.replace(

@@ -11,14 +11,14 @@ from jax.tree_util import DictKey, SequenceKey
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import element_of, is_integer
 from jaxquant.formats.qarray import is_qarray
-from jaxquant.formats.trees import Path
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops.spec import Options, check_options, checked_options
 from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.lineage import lineage_of
 from jaxquant.transform.packed import PackedWeight
-from jaxquant.transform.results import as_arrays
+from jaxquant.transform.results import OldState, as_arrays
 from jaxquant.transform.state import StateWeight
 from jaxquant.transform.tracing import Traced, is_quantized, stands_for_array, trace
 
@@ -42,7 +42,8 @@ def quantized(
       backend: as in `matmul`.
       state_argnums: the positional arguments that `fn` updates and returns, such as a KV cache.
         Rows that it writes into their `QArray`s are quantized, and those come back as `QArray`s of
-        the same format. Any other `QArray` that `fn` returns comes back as floats.
+        the same format. State that is computed from its old values, as in `c * 0.999 + x`, comes
+        back as floats, and so does any other `QArray` that `fn` returns.
 
     Example:
       >>> apply = lambda params, x: x @ params["w"].T
@@ -105,24 +106,27 @@ def interpret(
             f"state_argnums={state_argnums} is out of range for a call with {count} positional "
             "arguments. Pass the state by position."
         )
-    states: dict[Any, dict[Path, StateWeight]] = {
-        (DictKey("args"), SequenceKey(argnum)): {}
-        for argnum in sorted(argnum % count for argnum in state_argnums)
+    places = {(DictKey("args"), SequenceKey(argnum % count)) for argnum in state_argnums}
+    state = {
+        i: OldState(path[2:], as_operand(array, options, True, str(i) if is_labelled else None))
+        for i, (path, array) in enumerate(zip(traced.paths, arrays, strict=True))
+        if path[:2] in places and is_qarray(array)
     }
-    operands = []
-    for i, (path, array) in enumerate(zip(traced.paths, arrays, strict=True)):
-        is_state = path[:2] in states and is_qarray(array)
-        operands.append(as_operand(array, options, is_state, str(i) if is_labelled else None))
-        if is_state:
-            states[path[:2]][path[2:]] = operands[-1]
-    if states and not any(states.values()):
+    if places and not state:
         warnings.warn(
             f"state_argnums={state_argnums} does nothing here, since no such argument holds a "
             "QArray. Make the state with `zeros_like` or `quantize`.",
             stacklevel=3,
         )
-    results = evaluate(traced.jaxpr, operands)
-    return as_arrays(results, traced.result_paths, list(filter(None, states.values())))
+    lineage = lineage_of(traced.jaxpr, len(arrays), {i: arrays[i] for i in state})
+    # An accumulator is taken for an ordinary weight, so a write decodes it and rounds nothing.
+    operands = [
+        state[i].weight
+        if i in state and i not in lineage.accumulators
+        else as_operand(array, options, False, str(i) if is_labelled else None)
+        for i, array in enumerate(arrays)
+    ]
+    return as_arrays(evaluate(traced.jaxpr, operands), traced.result_paths, state, lineage)
 
 
 def as_operand(array: Any, options: Options, is_state: bool, label: str | None) -> Any:

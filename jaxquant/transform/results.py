@@ -1,71 +1,130 @@
 """Turns the interpreter's results into arrays, and the new state among them into `QArray`s."""
 
+import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.tree_util import SequenceKey
 
-from jaxquant.formats.qarray import grouped_axes
+from jaxquant.formats.qarray import QArray, grouped_axes
 from jaxquant.formats.trees import Path, path_name
+from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.joined import JoinedWeight
-from jaxquant.transform.state import StateWeight, is_state, settled_or_floats
+from jaxquant.transform.lineage import Lineage, Relation
+from jaxquant.transform.state import StateWeight, is_state
 from jaxquant.transform.weight import Weight, values_of
 
-# The quantized arrays of one state argument, by their paths within it.
-State = Mapping[Path, StateWeight]
 
-_USE = "being returned"
+class OldState(NamedTuple):
+    """One quantized array of a state argument."""
+
+    path: Path  # Within that argument.
+    weight: StateWeight
 
 
-def as_arrays(results: Sequence[Any], paths: Sequence[Path], states: Sequence[State]) -> list[Any]:
-    """The new state is the part of the results that has the paths and the shapes of the old."""
-    remaining, packed, is_all_found = dict(zip(paths, results, strict=True)), {}, True
-    for i, state in enumerate(states):
-        places = _likeliest_places(state, remaining)
-        if len(places) > len(states) - i and not _packed_count(state, remaining, places[0]):
+@dataclasses.dataclass(frozen=True)
+class _Result:
+    place: int
+    path: Path
+    value: Any
+
+
+def as_arrays(
+    values: Sequence[Any], paths: Sequence[Path], state: Mapping[int, OldState], lineage: Lineage
+) -> list[Any]:
+    """`state` is keyed as `lineage` is. Each array's successors keep the format of their rows."""
+    results = [_Result(i, *pair) for i, pair in enumerate(zip(paths, values, strict=True))]
+    packed: dict[int, QArray] = {}
+    for i, old in state.items():
+        holders = [r for r in results if i in lineage.related(r.place, Relation.HOLDS)]
+        for result in holders:
+            _check_not_grown_along_groups(result.value)
+        if successors := _successors(old, holders):
+            packed |= {r.place: _in_layout_of(old.weight, r.value) for r in successors}
+        elif replacement := _replacement(i, state, results, lineage):
+            packed[replacement.place] = old.weight.quantized(replacement.value)
+        elif any(_is_recomputed(i, old, result, lineage) for result in results):
+            name = f" at {path_name(old.path)!r}" if old.path else ""
             warnings.warn(
-                f"Any of the results {list(map(path_name, places))} could be the new state, so "
-                "they come back as floats. Put the state in a dictionary to tell it apart.",
+                f"The state{name} comes back as floats, since the function computes with its old "
+                "values. Rounding them again at each step would lose small changes. Pass that "
+                "array in floats, as a loop's carry then must be, or only write new rows into it.",
                 stacklevel=4,
             )
-            places = []
-        is_all_found &= bool(places)
-        for path, old in state.items() if places else ():
-            packed[places[0] + path] = old.quantized(remaining.pop(places[0] + path))
-
-    def other(value: Any) -> Any:
-        if states:
-            _check_not_grown_along_groups(value)
-        if is_all_found:
-            return values_of(value, _USE)
-        value = settled_or_floats(value, _USE)  # The state may have been restructured.
-        return value.source if is_state(value) else value
-
-    return [packed[path] if path in packed else other(remaining[path]) for path in paths]
-
-
-def _likeliest_places(state: State, results: Mapping[Path, Any]) -> list[Path]:
-    first = next(iter(state))
-    starts = (path[: len(path) - len(first)] for path in results)
-    places = [
-        start
-        for start in dict.fromkeys(starts)
-        if all(_could_follow(old, results.get(start + path)) for path, old in state.items())
+    return [
+        packed[r.place] if r.place in packed else values_of(r.value, "being returned")
+        for r in results
     ]
-    most = max((_packed_count(state, results, place) for place in places), default=0)
-    return [place for place in places if _packed_count(state, results, place) == most]
 
 
-def _packed_count(state: State, results: Mapping[Path, Any], place: Path) -> int:
-    return sum(is_state(results[place + path]) for path in state)
+def _successors(old: OldState, holders: Sequence[_Result]) -> list[_Result]:
+    """Of the results that hold its rows, those that are the state and not a view or a part."""
+    still_packed = [r for r in holders if is_state(r.value) and r.value.settled()]
+
+    def likeness(result: _Result) -> tuple[Any, ...]:
+        new = result.value
+        is_untouched = new.axes == AxisMap.identity(new.shape) and not (new.gains or new.casts)
+        return _has_path_of(old, result), is_untouched, math.prod(new.shape)
+
+    if whole := [r for r in still_packed if _is_as_large(old.weight, r.value)]:
+        best = max(map(likeness, whole))
+        return [r for r in whole if likeness(r) == best]
+    if sum(math.prod(r.value.shape) for r in still_packed) >= old.weight.source.size:
+        return still_packed  # It was reshaped, or split into parts.
+    return [r for r in still_packed if _has_path_of(old, r)]  # It was cropped.
 
 
-def _could_follow(old: StateWeight, new: Any) -> bool:
+def _in_layout_of(old: StateWeight, new: StateWeight) -> QArray:
+    """A loop needs the very type that it passed in."""
+    settled = new.settled()
+    assert settled is not None
+    q = settled.source
+    own = old.as_own(settled) if (q.ndim, q.dtype) == (old.source.ndim, old.source.dtype) else None
+    return q if own is None else own
+
+
+def _replacement(
+    i: int, state: Mapping[int, OldState], results: Sequence[_Result], lineage: Lineage
+) -> _Result | None:
+    """New values that take the array's place whole. No data leads to them, so the path must."""
+    old = state[i]
+    if all(isinstance(key, SequenceKey) for key in old.path):
+        # A position says enough only if the state is a mere template, with one format.
+        is_read = any(lineage.related(r.place, Relation.READS) for r in results)
+        if is_read or len({other.weight.source.format for other in state.values()}) > 1:
+            return None
+    found = [
+        r
+        for r in results
+        if _has_path_of(old, r)
+        and _could_be(old.weight, r.value)
+        and i not in lineage.related(r.place, Relation.READS)
+        and not lineage.related(r.place, Relation.HOLDS)
+        and not lineage.related(r.place, Relation.RECOMPUTES)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_recomputed(i: int, old: OldState, result: _Result, lineage: Lineage) -> bool:
+    is_from_it = i in lineage.related(result.place, Relation.RECOMPUTES)
+    return is_from_it and result.value.shape == old.weight.shape
+
+
+def _has_path_of(old: OldState, result: _Result) -> bool:
+    return bool(old.path) and result.path[-len(old.path) :] == old.path
+
+
+def _could_be(old: StateWeight, new: Any) -> bool:
+    has_dtype = isinstance(new, Weight) or jnp.result_type(new) == old.source.dtype
+    return has_dtype and _is_as_large(old, new)
+
+
+def _is_as_large(old: StateWeight, new: Any) -> bool:
     """A cache may have grown, but its rows keep their length."""
-    if new is None or len(new.shape) != len(old.shape):
-        return False
-    if not isinstance(new, Weight) and jnp.result_type(new) != old.source.dtype:
+    if len(new.shape) != len(old.shape):
         return False
     is_as_large = all(n >= m for n, m in zip(new.shape, old.shape, strict=True))
     return is_as_large and all(new.shape[a] == old.shape[a] for a in grouped_axes(old.source))

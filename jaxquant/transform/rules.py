@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, NamedSharding
@@ -20,6 +21,7 @@ from jaxquant.formats.sharding import explicit_mesh, with_result_sharding
 from jaxquant.kernels.varying import vary
 from jaxquant.transform.convolution import Convolution
 from jaxquant.transform.dot import Dot, is_computable, of_convolution, of_dot_general
+from jaxquant.transform.gains import multiplier_of
 from jaxquant.transform.joined import JoinedWeight
 from jaxquant.transform.lookup import look_up
 from jaxquant.transform.packed import PackedWeight
@@ -38,7 +40,7 @@ def _typed_as_result(eqn: JaxprEqn, fn: Callable[..., Any], *operands: Any) -> A
 
 def _multiply(eqn: JaxprEqn, weight: Weight, dot: Dot, is_allowed: bool = True) -> jax.Array | None:
     # The weight is asked first, since discovery and calibration must hear of every product.
-    multiplier = weight.multiplier(dot)
+    multiplier = multiplier_of(weight, dot)
     avals: list[Any] = [var.aval for var in (*eqn.invars[:2], *eqn.outvars)]
     is_allowed &= all(aval.dtype in FLOAT_DTYPES for aval in avals) and is_computable(dot)
     return _typed_as_result(eqn, multiplier, weight, dot) if multiplier and is_allowed else None
@@ -121,6 +123,39 @@ def _cast(eqn: JaxprEqn, weight: Weight) -> Weight | None:
     if _result(eqn).dtype not in FLOAT_DTYPES or _result(eqn).weak_type:
         return None
     return dataclasses.replace(weight, casts=(*weight.casts, _result(eqn).dtype))
+
+
+def _scale(eqn: JaxprEqn, weight: Any, by: Any, is_divided: bool = False) -> Weight | None:
+    """Handles a gain that is one number, or the same along some axis of the weight."""
+    result: Any = _result(eqn)
+    if not isinstance(weight, Weight) or weight.shape != result.shape:
+        return None
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    if np.shape(by) == result.shape or any(aval.dtype != result.dtype for aval in avals):
+        return None
+    gain = jnp.asarray(values_of(by, eqn.primitive.name), jnp.float32)
+    return weight.scaled(1 / gain if is_divided else gain)
+
+
+def _multiply_values(eqn: JaxprEqn, lhs: Any, rhs: Any) -> Weight | None:
+    return _scale(eqn, lhs, rhs) or _scale(eqn, rhs, lhs) or _combine(eqn, lhs, rhs)
+
+
+def _divide(eqn: JaxprEqn, lhs: Any, rhs: Any) -> Weight | None:
+    return _scale(eqn, lhs, rhs, is_divided=True) or _combine(eqn, lhs)
+
+
+def _combine(eqn: JaxprEqn, *operands: Any) -> Weight | None:
+    """No kernel takes `w * mask` or `w - mean`, but discovery follows a weight through them."""
+    whole = [a for a in operands if isinstance(a, Weight) and a.shape == _result(eqn).shape]
+    return next(filter(None, (weight.combined(whole) for weight in whole)), None)
+
+
+def _reverse(eqn: JaxprEqn, weight: Any) -> Weight | None:
+    for axis in eqn.params["dimensions"]:
+        if weight and weight.shape[axis] > 1:
+            weight = weight.select(axis, lambda a, at: lax.rev(a, [at]), weight.shape[axis])
+    return weight
 
 
 def _take_range(weight: Weight | None, axis: int, start: int, stop: int, step: int = 1) -> Any:
@@ -212,7 +247,27 @@ def _pvary(eqn: JaxprEqn, weight: Weight) -> Weight:
     # A cast of the origin's stack would be a new array, which `scan` might save at every step.
     axes, origin = eqn.params["axes"], weight.origin
     origin = origin and origin._replace(index=vary(origin.index, axes))
-    return dataclasses.replace(weight, source=vary(weight.source, axes), origin=origin)
+    source, gains = vary((weight.source, weight.gains), axes)
+    return dataclasses.replace(weight, source=source, gains=gains, origin=origin)
+
+
+def _all_gather(eqn: JaxprEqn, weight: Weight) -> Weight | None:
+    """As in FSDP. The shards travel packed."""
+    axis = eqn.params["all_gather_dimension"]
+    if not eqn.params["tiled"] or weight.fill is not None or weight.gains:
+        return None
+    factors = weight.axes.factors[axis]
+    if len(factors) != 1 or factors[0].is_repeat or weight.axes.source_axes([axis]) is None:
+        return None
+
+    def gather(a: jax.Array, at: int) -> jax.Array:
+        names, groups = eqn.params["axis_name"], eqn.params["axis_index_groups"]
+        return lax.all_gather(a, names, axis_index_groups=groups, axis=at, tiled=True)
+
+    if (source := weight.gathered(factors[0].axis, gather)) is None:
+        return None
+    axes = weight.axes.resize(factors[0], _result(eqn).shape[axis])
+    return weight.with_source(source).with_axes(axes)
 
 
 def describe(eqn: JaxprEqn) -> str:
@@ -234,6 +289,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "tile": _tile,
     "convert_element_type": _cast,
+    "mul": _multiply_values,
+    "div": _divide,
+    "add": _combine,
+    "sub": _combine,
+    "select_n": _combine,
+    "neg": lambda eqn, weight: weight.scaled(jnp.float32(-1)),
+    "rev": _reverse,
     "slice": _slice,
     "split": _split,
     "unstack": _unstack,
@@ -243,6 +305,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "reshard": _reshard,
     "device_put": _device_put,
     "pvary": _pvary,
+    "all_gather": _all_gather,
     "stop_gradient": lambda eqn, weight: lax.stop_gradient(weight),
     "optimization_barrier": lambda eqn, *operands: list(lax.optimization_barrier(operands)),
     "copy": lambda eqn, weight: weight,

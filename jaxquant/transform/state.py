@@ -8,7 +8,14 @@ from typing import Any
 import jax
 
 from jaxquant.formats.qarray import QArray, grouped_axes, kept_axes
-from jaxquant.formats.rows import have_like_rows, quantize_rows, why_rows_share, with_leaves
+from jaxquant.formats.rows import (
+    can_scale_rows,
+    have_like_rows,
+    quantize_rows,
+    scale_rows,
+    why_rows_share,
+    with_leaves,
+)
 from jaxquant.transform.axes import AxisMap, Factor, in_source_order, rearrange
 from jaxquant.transform.packed import PackedWeight
 from jaxquant.transform.weight import REWRITE, values_of
@@ -26,6 +33,10 @@ class StateWeight(PackedWeight):
         if self.fill is not None:
             return None
         q = dataclasses.replace(self.source, dtype=(self.source.dtype, *self.casts)[-1])
+        for gain in self.gains:
+            if not can_scale_rows(q) or (gain.ndim and gain.shape[q.layout.grouped[0]] > 1):
+                return None
+            q = scale_rows(q, gain)
         if self.axes == AxisMap.identity(q.shape):
             return self.holding(q)
         if why_rows_share(q):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from jax.sharding import PartitionSpec
 
 from jaxquant.formats.format import Format
 from jaxquant.formats.rearrange import Selector
-from jaxquant.formats.sharding import shard_count
+from jaxquant.formats.sharding import explicit_mesh, shard_count
 from jaxquant.formats.trees import PyTree, Shape
 from jaxquant.transform.axes import AxisMap, in_source_order, rearrange
 
@@ -34,7 +35,7 @@ MARK = "jaxquant.use"
 LOOKUP = "lookup, which decodes only the rows that it takes"
 WRITE = "write, which quantizes only the new rows"
 ROUNDED = "rounded to 8 bits"
-REWRITE = "quantized again as a whole, since it comes back as floats"
+REWRITE = "replacement, which quantizes all of the new values"
 
 
 def static(**kwargs: Any) -> Any:
@@ -65,7 +66,7 @@ class Fill(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight(abc.ABC):
-    """A source array, and the transposes, reshapes and casts that are pending on it.
+    """A source array, and the transposes, reshapes, casts and gains that are pending on it.
 
     Subclasses are pytrees that say what the source is, in five methods, which count its axes from
     the end. One that returns None cannot do what was asked, and the caller then uses `values`.
@@ -75,6 +76,8 @@ class Weight(abc.ABC):
     axes: AxisMap = static()
     _: dataclasses.KW_ONLY
     casts: tuple[np.dtype, ...] = static(default=())
+    # Float32 multipliers. Each is a scalar, or has the source's axes or 1 in their place.
+    gains: tuple[jax.Array, ...] = ()
     origin: Origin | None = None
     fill: Fill | None = None
     # The source's axes that were used as a stack's, and those of them that an array of ids indexed.
@@ -116,6 +119,9 @@ class Weight(abc.ABC):
         values = self.source_values(use)
         if self.fill is not None:
             values = jnp.where(self.fill.missing, self.fill.value.astype(values.dtype), values)
+        if self.gains:
+            wide = functools.reduce(jnp.multiply, self.gains, values.astype(jnp.float32))
+            values = wide if self.casts else wide.astype(values.dtype)
         factors = self.axes.all()
         stored = in_source_order(factors, range(-self.source.ndim, 0))
         values = rearrange(values, stored, factors, self.shape)
@@ -130,6 +136,32 @@ class Weight(abc.ABC):
     def fake_quantized(self, values: jax.Array, fmt: Format) -> Weight | jax.Array:
         """What to follow after `fake_quantize` has made `values` of it, which `fmt` holds."""
         return values
+
+    def scaled(self, gain: jax.Array) -> Self | None:
+        """This value times a float32 `gain`, which is a scalar or broadcasts against it."""
+        if gain.size == 1:
+            return dataclasses.replace(self, gains=(*self.gains, gain.reshape(())))
+        factors = self.axes.of(axis for axis, size in enumerate(gain.shape) if size > 1)
+        varying = self.axes.whole_axes(factors)
+        if varying is None or any(f.is_repeat for f in factors) or explicit_mesh((self, gain)):
+            return None
+        axes = range(-self.source.ndim, 0)
+        shape = [self.source.shape[axis] if axis in varying else 1 for axis in axes]
+        gain = rearrange(gain, factors, in_source_order(factors, axes), shape)
+        return dataclasses.replace(self, gains=(*self.gains, gain))
+
+    def combined(self, others: Sequence[Weight]) -> Self | None:
+        """What to follow after other arithmetic on it, in which `others` of its shape take part."""
+        return None
+
+    def gathered(self, source_axis: int, gather: Selector) -> Any:
+        """A new source, of what `gather` joins from all shards along this axis, if there is one."""
+        return None
+
+    @property
+    def is_scaled_evenly(self) -> bool:
+        """Whether its gains would also fit a source of another shape."""
+        return not any(gain.ndim for gain in self.gains)
 
     def with_source(self, source: Any) -> Self:
         return dataclasses.replace(self, source=source, origin=None)
@@ -182,6 +214,10 @@ class Weight(abc.ABC):
             axes=self.axes.resize(factor, size),
             origin=self._select_origin(at, on_source_axis),
             fill=self._select_fill(at, on_source_axis),
+            gains=tuple(
+                select_unless_broadcast(gain, at, on_source_axis) if gain.ndim else gain
+                for gain in self.gains
+            ),
         )
 
     def _select_origin(self, at: int, selector: Selector) -> Origin | None:
@@ -208,7 +244,7 @@ class Weight(abc.ABC):
         self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool = False
     ) -> tuple[Any, PyTree, AxisMap] | None:
         """What `shard_source` gives for sharding this value by `spec`, and a shard's axes."""
-        if self.fill is not None:
+        if self.fill is not None or not self.is_scaled_evenly:
             return None
         entries: list[Any] = [None] * self.source.ndim
         local = self.axes
@@ -248,6 +284,9 @@ class FloatWeight(Weight):
         self, spec: Sequence[Any], mesh_shape: Mapping[str, int], alone: bool
     ) -> tuple[jax.Array, PartitionSpec]:
         return self.source, PartitionSpec(*spec)
+
+    def gathered(self, source_axis: int, gather: Selector) -> jax.Array:
+        return gather(self.source, source_axis + self.source.ndim)
 
 
 def values_of(value: Any, use: str) -> Any:

@@ -120,17 +120,38 @@ def _joined(eqn: JaxprEqn, parts: Sequence[Any], axis: int) -> StateWeight | Non
     state = _target(first)
     if state is None or axis == _row_axis(state):
         return None
-    if any(is_state(part) and state.as_own(part) is None for part in parts):
-        return None  # Keys beside values, say, which would be rounded again.
+    if _would_round_again(state, parts):
+        return None
     at = kept_axes(state.source).index(axis)
     packed = [state.quantized(part, WRITE) for part in parts]
     return _on_leaves(eqn, state, lambda *leaves: lax.concatenate(leaves, at), packed)
 
 
+def _would_round_again(state: StateWeight, parts: Sequence[Any]) -> bool:
+    """As it would keys beside values, if those have another format."""
+    return any(is_state(part) and state.as_own(part) is None for part in parts)
+
+
+def _pad(eqn: JaxprEqn, operand: Any, value: Any) -> StateWeight | None:
+    state = operand.settled() if is_state(operand) and not why_rows_share(operand.source) else None
+    if state is None or any(eqn.params["padding_config"][_row_axis(state)]):
+        return None
+    q, axis = state.source, _row_axis(state)
+    widths = [*(eqn.params["padding_config"][a] for a in kept_axes(q)), (0, 0, 0)]
+    row_shape = [size if a == axis else 1 for a, size in enumerate(q.shape)]
+    row = state.quantized(jnp.full(row_shape, values_of(value, "pad")), WRITE)
+
+    def pad(leaf: jax.Array, filler: jax.Array) -> jax.Array:
+        is_old = lax.pad(jnp.ones(leaf.shape, bool), False, widths)
+        return jnp.where(is_old, lax.pad(leaf, jnp.zeros((), leaf.dtype), widths), filler)
+
+    return _on_leaves(eqn, state, pad, [q, row])
+
+
 def select(eqn: JaxprEqn, args: Sequence[Any], varying: Sequence[set[int]]) -> StateWeight | None:
     """`select_n`, given the axes along which each operand may vary."""
     first = next(filter(is_state, args))
-    if (state := _target(first)) is None:
+    if (state := _target(first)) is None or _would_round_again(state, args):
         return None
     axis, shape = _row_axis(state), state.shape
     if axis in varying[0]:
@@ -164,4 +185,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "concatenate": _concatenate,
     "stack": _stack,
+    "pad": _pad,
 }

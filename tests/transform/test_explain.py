@@ -21,7 +21,7 @@ def rows_of(text):
 def test_each_use_of_each_weight_has_a_line(normal):
     def fn(params, ids):
         x = params["table"][ids] @ params["table"].T @ params["float"] + params["bias"][None]
-        return x @ (2 * params["scaled"]), x @ params["across"].T @ params["across"]
+        return x @ (1 + params["scaled"]), x @ params["across"].T @ params["across"]
 
     params = {"float": normal(10, 64), "bias": normal(64)}
     shapes = {"table": (10, 64), "scaled": (64, 2), "across": (4, 64), "spare": (2, 2)}
@@ -32,7 +32,7 @@ def test_each_use_of_each_weight_has_a_line(normal):
         ("across", "4x64", tiled + ASKED),
         ("across", "4x64", tiled + ASKED.replace(")", ", transposed)")),
         ("float", "10x64", "not quantized"),
-        ("scaled", "64x2", "dequantized for mul"),
+        ("scaled", "64x2", "dequantized for add"),
         ("spare", "2x2", "not used"),
         ("table", "10x64", "lookup, which decodes only the rows that it takes"),
         ("table", "10x64", tiled + ASKED),
@@ -44,7 +44,7 @@ def test_each_use_of_each_weight_has_a_line(normal):
 def test_layers_fold_into_one_line_and_a_scan_counts_each_step(normal):
     def fn(params, x):
         for i, layer in enumerate(params["layers"]):
-            x = x @ (-layer["w"] if i == 3 else layer["w"])
+            x = x @ (abs(layer["w"]) if i == 3 else layer["w"])
         return lax.scan(lambda x, w: (x @ w, None), x, params["stack"])[0]
 
     q = jq.quantize(normal(10, 10), "int8")

@@ -206,7 +206,7 @@ def test_an_untied_table_is_quantized_only_when_asked_for(name, normal):
 
 
 OTHER_USES = {
-    "elementwise": lambda w, x: x @ (w * 2),
+    "elementwise": lambda w, x: x @ jnp.tanh(w),
     "lookup along the groups": lambda w, x: x[:, :6] * w[jnp.array([1, 2, 39])],
     "part of the depth": lambda w, x: x[:, :10] @ w[:10],
     "uneven reshape": lambda w, x: x[:, :6] @ w.reshape(6, 40),

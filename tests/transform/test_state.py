@@ -73,6 +73,9 @@ WRITES = {
     "concatenate": lambda c, row, at: jnp.concatenate([c, row], axis=1),
     "a sliding window": lambda c, row, at: jnp.concatenate([c[:, 1:], row], axis=1),
     "roll": lambda c, row, at: jnp.roll(c, -1, axis=1).at[:, -1:].set(row),
+    "flipped": lambda c, row, at: update(c[:, ::-1], row, at),
+    "padded": lambda c, row, at: jnp.pad(update(c, row, at), ((0, 0), (1, 2), (0, 0), (0, 0))),
+    "halved": lambda c, row, at: update(c * 0.5, row, at),
     "transposed": lambda c, row, at: c.T.at[:, :, at].set(row[:, 0].T).T,
     "flattened": lambda c, row, at: c.reshape(-1, D).at[at].set(row[0, 0, 0]).reshape(c.shape),
     "beams reordered": lambda c, row, at: update(c[jnp.array([1, 1])], row, at),
@@ -333,11 +336,10 @@ def test_rows_that_are_masked_out_change_nothing(fmt, junk, backend, normal):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda c: c * 0.5,
-        lambda c: jnp.where(c > 0, c, -c),
+        lambda c: jnp.where(c > 0, c, jnp.tanh(c)),
         lambda c: c.at[:, 3].add(1.0),
         lambda c: lax.fori_loop(0, 3, lambda _, c: c + 1, c),
-        lambda c: lax.cond(c[0, 0, 0, 0] < 9, lambda: c * 2, lambda: c),
+        lambda c: lax.cond(c[0, 0, 0, 0] < 9, lambda: c + 2, lambda: c),
     ],
 )
 def test_state_that_must_be_decoded_is_still_right(change, normal):
@@ -345,12 +347,11 @@ def test_state_that_must_be_decoded_is_still_right(change, normal):
         return params, {"k": change(cache["k"])}
 
     cache = {"k": jq.quantize(normal(B, T, H, D), ROTATED, axis=-1)}
-    _, new = jq.quantized(step, state_argnums=1)(0.0, cache)
-    assert jax.tree.structure(new) == jax.tree.structure(cache)
-    assert reference.relative_error(as_floats(new)["k"], change(as_floats(cache)["k"])) < 0.01
-    text = jq.explain(step, 0.0, cache, state_argnums=1)
-    assert "dequantized for" in text
-    assert "quantized again as a whole" in text
+    with pytest.warns(UserWarning, match="comes back as floats"):
+        _, new = jq.quantized(step, state_argnums=1)(0.0, cache)
+    assert_close(new["k"], change(as_floats(cache)["k"]))
+    with pytest.warns(UserWarning, match="comes back as floats"):
+        assert "dequantized for" in jq.explain(step, 0.0, cache, state_argnums=1)
 
 
 def test_explain_names_the_writes_and_the_kernels(normal):
@@ -379,9 +380,6 @@ def test_which_results_come_back_packed(normal):
     assert not any(map(is_quantized, jq.quantized(step)(state)[2].values()))
     assert is_quantized(jq.quantized(lambda s: step(s)[2]["cache"], state_argnums=0)(state))
     assert is_quantized(jq.quantized(lambda c: (c * 2, c), state_argnums=0)(cache)[1])
-    with pytest.warns(UserWarning, match="could be the new state"):
-        results = jq.quantized(lambda c: (c * 2, c * 3), state_argnums=0)(cache)
-    assert not any(map(is_quantized, results))
 
 
 @pytest.mark.parametrize("name", ["dynamic_update_slice", "at", "where", "concatenate", "vmap"])

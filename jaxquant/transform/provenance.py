@@ -1,0 +1,88 @@
+"""Follows tags from the inputs of a jaxpr to its results, through calls, loops and branches."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxquant.compat import open_jaxpr, scan_counts
+from jaxquant.ops.product import product_p
+from jaxquant.transform.nested import inner_jaxprs
+
+Tags: TypeAlias = frozenset[Any]
+# From the tags of an equation's operands to those that all its results get. For a `cond` it is
+# called once for each result, with the tags that each branch gives that result.
+Step = Callable[[JaxprEqn, list[Tags]], Tags]
+
+# These compute nothing: each value of a result is a value of an operand.
+MERGES = ("dynamic_update_slice", "scatter", "concatenate", "stack", "pad", "select_n", "cond")
+MOVES = (
+    *MERGES,
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "tile", "rev", "convert_element_type"),
+    *("slice", "split", "unstack", "dynamic_slice", "gather", "stop_gradient", "copy", "name"),
+    *("sharding_constraint", "reshard", "pvary", "all_gather"),
+)
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated", product_p.name)
+
+_CALLS = ("jit", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
+_ONE_TO_ONE = ("device_put", "optimization_barrier")
+
+
+def propagate(
+    closed: Any, inputs: Sequence[Tags], step: Step, of_constants: Tags = frozenset()
+) -> list[Tags]:
+    """The tags of each result. Those of a loop's carry are all that it has at any iteration."""
+    jaxpr, _ = open_jaxpr(closed)
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Tags:
+        return frozenset() if isinstance(atom, Literal) else known.get(atom, of_constants)
+
+    for eqn in jaxpr.eqns:
+        results = _through(eqn, list(map(read, eqn.invars)), step)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _through(eqn: JaxprEqn, operands: list[Tags], step: Step) -> list[Tags]:
+    name = eqn.primitive.name
+    if name in _ONE_TO_ONE:
+        return operands
+    if name in _CALLS:
+        return propagate(inner_jaxprs(eqn)[0], operands, step)
+    if name == "cond":
+        branches = [propagate(branch, operands[1:], step) for branch in eqn.params["branches"]]
+        return [step(eqn, list(cases)) for cases in zip(*branches, strict=True)]
+    if name == "scan":
+        return _through_loop(eqn.params["jaxpr"], operands, *scan_counts(eqn), step)
+    if name == "while":
+        operands, consts = operands[eqn.params["cond_nconsts"] :], eqn.params["body_nconsts"]
+        return _through_loop(eqn.params["body_jaxpr"], operands, consts, len(eqn.outvars), step)
+    return [step(eqn, operands)] * len(eqn.outvars)
+
+
+def _through_loop(
+    body: Any, operands: list[Tags], consts: int, carries: int, step: Step
+) -> list[Tags]:
+    end = consts + carries
+    carry = operands[consts:end]
+    while True:
+        results = propagate(body, [*operands[:consts], *carry, *operands[end:]], step)
+        widened = [old | new for old, new in zip(carry, results[:carries], strict=True)]
+        if widened == carry:
+            return [*carry, *results[carries:]]
+        carry = widened
+
+
+def union(tags: Sequence[Tags]) -> Tags:
+    return frozenset().union(*tags)
+
+
+def size_of(atom: Any) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
+
+
+def is_float(atom: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
