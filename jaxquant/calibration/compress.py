@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.calibration import allocation, sensitivity
-from jaxquant.calibration.discovery import find_uses
+from jaxquant.calibration.discovery import find_uses, possible_weights
 from jaxquant.calibration.distances import Distance, check_distance
 from jaxquant.calibration.followed import Leaf, Matrix
 from jaxquant.calibration.moments import as_batches
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.calibration.quantize_params import float_arrays, why_not_a_weight
+from jaxquant.calibration.quantize_params import check_finite, float_arrays
 from jaxquant.calibration.sequential import Rounding
 from jaxquant.formats.sharding import explicit_mesh, keep_sharding
 from jaxquant.formats.trees import PyTree
@@ -71,8 +71,7 @@ def compress(
     batches = [trace(fn, (params, *args), {}) for args in given]
     _check_distance(distance, batches[0])
 
-    candidates = [i for i, a in enumerate(arrays) if why_not_a_weight(a) is None]
-    products, tables = find_uses(batches[0], candidates)
+    products, tables = find_uses(batches[0], possible_weights(batches[0], params))
     uses = sorted((products | tables).items())
     leaves = {
         i: Leaf(jnp.asarray(arrays[i]), use)
@@ -87,6 +86,8 @@ def compress(
             else "No leaf of `params` reaches a matrix product or a lookup in `fn`. Check that "
             "`fn` takes its weights from its first argument."
         )
+    for i, leaf in leaves.items():
+        check_finite(paths[i], leaf.values, "have `where` leave it out")
     other_bytes = sum(a.nbytes for i, a in enumerate(arrays) if i not in leaves)
     budget = _bytes_for_weights(leaves, other_bytes, bits, max_bytes)
 

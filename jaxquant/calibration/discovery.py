@@ -7,16 +7,25 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
+from jax.extend.core import JaxprEqn
+from jax.tree_util import DictKey, SequenceKey
 
+from jaxquant.calibration.factors import declared_factors, factors_in_use
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.format import FLOAT_DTYPES
+from jaxquant.formats.trees import PyTree
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
 from jaxquant.transform.interpreter import evaluate
-from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import LOOKUP, FloatWeight, static
+from jaxquant.transform.provenance import PRODUCTS, Tags, propagate, union
+from jaxquant.transform.tracing import Traced, array_paths, is_array
+from jaxquant.transform.weight import LOOKUP, FloatWeight, Weight, static
+
+_PARAMS = (DictKey("args"), SequenceKey(0))
+_INPUT = "input"  # Tags whatever depends on an argument other than the parameters.
 
 
 class Use(NamedTuple):
@@ -26,16 +35,36 @@ class Use(NamedTuple):
     batch_dims: int
 
 
+def why_not_a_weight(leaf: Any) -> str | None:
+    """What rules this leaf out, whatever function uses it; None if nothing does."""
+    if not is_array(leaf):
+        return "not an array"
+    if jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) not in FLOAT_DTYPES:
+        return "not float32, bfloat16 or float16"
+    if len(leaf.shape) < 2:
+        return "fewer than two axes"
+    return None if leaf.size else "empty"
+
+
+def possible_weights(traced: Traced, params: PyTree) -> list[int]:
+    """Their places. `params` is the first argument, so its arrays are the first operands."""
+    paths, declared = array_paths(params), declared_factors(params)
+    matrices = [i for i in range(len(paths)) if why_not_a_weight(traced.arrays[i]) is None]
+    factors = factors_in_use(traced, matrices)
+    return [i for i in matrices if i not in factors and paths[i] not in declared]
+
+
 def find_uses(traced: Traced, candidates: Sequence[int]) -> tuple[dict[int, Use], dict[int, Use]]:
     """The commonest use of each candidate operand of `traced` that feeds a product.
 
     Also returns, for those that feed none but have rows looked up, the use that suits a lookup.
     """
-    logs = {i: _Log(traced.arrays[i].shape) for i in candidates}
+    meet_inputs = _leaves_that_meet_inputs(traced)
+    logs = {i: _Log(traced.arrays[i].shape, i in meet_inputs) for i in candidates}
 
     def follow(arrays: list[Any]) -> None:
         operands = [
-            _Probe(a, AxisMap.identity(a.shape), logs[i]) if i in logs else dequantize(a)
+            _Probe(a, AxisMap.identity(a.shape), (logs[i],)) if i in logs else dequantize(a)
             for i, a in enumerate(arrays)
         ]
         evaluate(traced.jaxpr, operands)
@@ -46,11 +75,35 @@ def find_uses(traced: Traced, candidates: Sequence[int]) -> tuple[dict[int, Use]
     return products, tables
 
 
+def _leaves_that_meet_inputs(traced: Traced) -> set[int]:
+    """Those in an operand that is made of parameters alone, and multiplies one that is not.
+
+    That tells `x @ (w * mask)`, where `w` is a weight, from `(x + positions) @ w`.
+    """
+    found: set[int] = set()
+
+    def step(eqn: JaxprEqn, operands: list[Tags]) -> Tags:
+        is_product = eqn.primitive.name in PRODUCTS
+        for own, other in itertools.permutations(operands[:2]) if is_product else ():
+            if _INPUT in other and _INPUT not in own:
+                found.update(own)
+        tags = union(operands)
+        if _INPUT in tags:
+            return frozenset([_INPUT])
+        return frozenset() if is_product else tags
+
+    inputs = [
+        frozenset([i if path[:2] == _PARAMS else _INPUT]) for i, path in enumerate(traced.paths)
+    ]
+    propagate(traced.jaxpr, inputs, step)
+    return found
+
+
 class _Log:
     """The uses of one array. It is hashed by identity, so no cached trace can hide a use."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
+    def __init__(self, shape: tuple[int, ...], meets_inputs: bool) -> None:
+        self.shape, self.meets_inputs = shape, meets_inputs
         self.uses: collections.Counter[Use] = collections.Counter()
         self.lookup: Use | None = None
 
@@ -68,16 +121,31 @@ class _Log:
 class _Probe(FloatWeight):
     """A float array that reports the products in which it takes part."""
 
-    log: _Log = static()
+    logs: tuple[_Log, ...] = static()  # Of the leaves that it is made of, which have one shape.
+    is_computed: bool = static(default=False)
 
     def source_values(self, use: str) -> jax.Array:
-        ndim = len(self.log.shape)
+        ndim = len(self.logs[0].shape)
         row = tuple(axis for axis in range(ndim) if axis - ndim not in self.indexed)
-        if use == LOOKUP and row:
-            self.log.lookup = Use(row, batch_dims=0)
+        for log in self.logs if use == LOOKUP and row else ():
+            log.lookup = Use(row, batch_dims=0)
         return self.source
 
+    def scaled(self, gain: jax.Array) -> Self:
+        return dataclasses.replace(self, is_computed=True)
+
+    def combined(self, others: Sequence[Weight]) -> Self | None:
+        if not self.logs[0].meets_inputs:
+            return None
+        logs = list(self.logs)
+        for other in others:
+            if isinstance(other, _Probe) and other.axes == self.axes:
+                logs += [log for log in other.logs if log.shape == logs[0].shape]
+        return dataclasses.replace(self, logs=tuple(dict.fromkeys(logs)), is_computed=True)
+
     def multiplier(self, dot: Dot) -> None:
-        if dot.contracted:
-            contracted = frozenset(factor.axis for factor in dot.contracted)
-            self.log.add(contracted, self.indexed | {factor.axis for factor in dot.batch})
+        contracted = frozenset(factor.axis for factor in dot.contracted)
+        for log in self.logs if contracted else ():
+            # Learned queries that are normalized and then projected, say, are an activation.
+            if not (self.is_computed and isinstance(dot.operand, Weight)) or log.meets_inputs:
+                log.add(contracted, self.indexed | {factor.axis for factor in dot.batch})

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.calibration.discovery import find_uses
+from jaxquant.calibration.discovery import find_uses, possible_weights
 from jaxquant.calibration.moments import Moments, checked_batches, input_moments
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.formats.encode import Method, Statistics
-from jaxquant.formats.format import FLOAT_DTYPES, Format, as_format
+from jaxquant.formats.format import Format, as_format
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.formats.quantize import UNCALIBRATED_METHODS, check_method, quantize_anywhere
-from jaxquant.formats.sharding import keep_sharding
+from jaxquant.formats.scale_range import check_scales_fit
+from jaxquant.formats.sharding import in_device_memory, keep_sharding
 from jaxquant.formats.trees import PyTree, path_name
-from jaxquant.transform.tracing import array_paths, is_array, split_arrays, trace
+from jaxquant.transform.adapted import Adapted
+from jaxquant.transform.tracing import array_paths, split_arrays, trace
 
 FormatChoice = Format | str | Callable[[str, Any], Format | str | None]
 
@@ -35,7 +38,8 @@ def quantize_params(
 
     A weight is a float leaf of two or more axes that reaches a matrix product or a convolution.
     It is quantized along the axes that are contracted there. `fn` is run only on `calibration`.
-    Each leaf keeps its sharding, in the way that `shardings` maps it.
+    Each leaf keeps its sharding, in the way that `shardings` maps it. A model's own LoRA factors
+    stay in float. A weight that holds NaN or infinity is refused.
 
     Args:
       fn: any JAX function. Bind its keyword arguments with `functools.partial`.
@@ -62,9 +66,8 @@ def quantize_params(
     batches = checked_batches(calibration, method, params, len(args))
     choose = format if callable(format) else _always(as_format(format))
 
-    # `params` is the first argument, so its arrays are the first operands.
-    candidates = [i for i, array in enumerate(arrays) if why_not_a_weight(array) is None]
-    products, tables = find_uses(trace(fn, (params, *args), {}), candidates)
+    traced = trace(fn, (params, *args), {})
+    products, tables = find_uses(traced, possible_weights(traced, params))
     uses = dict(sorted((products | tables).items())) if embeddings else products
     if not uses:
         warnings.warn(
@@ -81,6 +84,9 @@ def quantize_params(
             stacklevel=2,
         )
 
+    for i in chosen:
+        check_finite(paths[i], arrays[i], "have `format` return None for it")
+
     moments: Iterable[tuple[int, Moments | None]] = dict.fromkeys(chosen).items()
     if batches:
         wanted = {i: use for i, use in products.items() if i in chosen}
@@ -94,6 +100,7 @@ def quantize_params(
             name, (axis, batch_dims) = repr(paths[i]), uses[i]
             prior = None if found is None else _usable(name, found)
             q = quantize_anywhere(arrays[i], chosen[i], axis, batch_dims, method, prior)
+            check_scales_fit(name, arrays[i], q)
             q = keep_sharding(name, q, arrays[i])
             arrays[i] = jax.block_until_ready(q)  # So that one leaf's temporaries exist at a time.
             progress.update(q.size)
@@ -111,7 +118,30 @@ def float_arrays(fn: Any, params: PyTree) -> tuple[list[str], list[Any], Callabl
             raise TypeError(
                 f"params is already quantized at {path!r}: {array}. Pass the float parameters."
             )
+        if isinstance(array, Adapted):
+            raise TypeError(
+                f"params has an adapter at {path!r}. Quantize before `lora.attach`, or pass what "
+                "`lora.merge` returns."
+            )
     return paths, arrays, rebuild
+
+
+def check_finite(path: str, w: Any, way_out: str) -> None:
+    """One such value would spoil all the weights that share a scale with it."""
+    if isinstance(w, jax.core.Tracer):
+        return
+    with np.errstate(over="ignore"), jax.ensure_compile_time_eval():  # A float64 may be too large.
+        is_finite = bool(_is_finite(in_device_memory(jnp.asarray(w))))
+    if not is_finite:
+        raise ValueError(
+            f"The weight {path!r} holds NaN or infinity, which cannot be quantized. Repair it, as "
+            f"with `jnp.nan_to_num`, or {way_out} to keep it in float."
+        )
+
+
+@jax.jit
+def _is_finite(w: jax.Array) -> jax.Array:
+    return jnp.isfinite(w).all()
 
 
 def _usable(name: str, moments: Moments) -> Statistics | None:
@@ -124,21 +154,10 @@ def _usable(name: str, moments: Moments) -> Statistics | None:
         return Statistics(moments.regularized())
     warnings.warn(
         f"Calibration saw no inputs of {name}, so it is rounded by method='search' alone. No "
-        "product that ran contracted all of its grouped axes on one device.",
+        "product that ran took it unchanged, and contracted all of its grouped axes on one device.",
         stacklevel=3,
     )
     return None
-
-
-def why_not_a_weight(leaf: Any) -> str | None:
-    """What rules this leaf out, whatever function uses it; None if nothing does."""
-    if not is_array(leaf):
-        return "not an array"
-    if jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) not in FLOAT_DTYPES:
-        return "not float32, bfloat16 or float16"
-    if len(leaf.shape) < 2:
-        return "fewer than two axes"
-    return None if leaf.size else "empty"
 
 
 def _always(fmt: Format) -> Callable[[str, Any], Format]:

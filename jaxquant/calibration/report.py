@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxquant.calibration.quantize_params import why_not_a_weight
+from jaxquant.calibration.discovery import why_not_a_weight
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import Format
 from jaxquant.formats.levels import divide
@@ -16,6 +16,7 @@ from jaxquant.formats.trees import flatten, path_name
 from jaxquant.transform.tracing import is_array
 
 _HEADER = ("leaf", "shape", "before", "after", "bits", "error", "format")
+_OTHER_REASONS = "no matrix product uses it, or it is a LoRA factor, or it was chosen to stay"
 
 
 def report(params: Any, qparams: Any) -> str:
@@ -55,7 +56,7 @@ def _row(path: str, w: Any, q: Any) -> tuple[str, ...]:
     if is_qarray(q):
         error, note = f"{float(_relative_error(w, q)):.2%}", f"{briefly(q.format)}, axis={q.axis}"
     else:
-        reason = why_not_a_weight(q) or "no matrix product uses it, or it was chosen to stay"
+        reason = why_not_a_weight(q) or _OTHER_REASONS
         error, note = "", f"left as {q.dtype}: {reason}"
     return (path, "x".join(map(str, w.shape)), *_sizes([w], [q]), error, note)
 

@@ -104,15 +104,6 @@ def test_poor_data_does_no_harm(flaw, normal):
     assert output_error(w, x, "nf4", "gptq", data) < 1.15 * output_error(w, x, "nf4", "absmax")
 
 
-def test_a_nan_weight_spoils_only_its_group(correlated, normal):
-    w, x = normal(100, 24), correlated(1000)
-    w[70, 0] = np.nan
-    q = jq.quantize_params(linear, w, x, format="nf4", method="gptq", calibration=[(x,)])
-    decoded = np.asarray(jq.dequantize(q))
-    assert np.isnan(decoded[64:, 0]).all()
-    assert relative_error(decoded[:64, 0], w[:64, 0]) < 0.25
-
-
 def moments_of(fn, w, *batches, full=True):
     use, _ = find_uses(trace(fn, (w, batches[0]), {}), [0])
     ((_, found),) = input_moments(fn, w, [(x,) for x in batches], use, full)
