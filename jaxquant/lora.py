@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant.calibration.quantize_params import why_not_a_weight
+from jaxquant.calibration.discovery import why_not_a_weight
+from jaxquant.calibration.factors import declared_factors
+from jaxquant.calibration.layers import Layers
 from jaxquant.formats.adapter import Adapter
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import is_integer
 from jaxquant.formats.qarray import grouped_axes, is_qarray, stack_ndim
-from jaxquant.formats.trees import path_name
+from jaxquant.formats.trees import Path, path_name
 from jaxquant.transform.adapted import Adapted, merged
 from jaxquant.transform.tracing import stands_for_array
 
@@ -34,11 +36,13 @@ def init(
 
     Args:
       key: a PRNG key.
-      params: any pytree. Each matrix of a stack gets factors of its own.
+      params: any pytree. Each matrix of a stack gets factors of its own. A float leaf of more than
+        two axes raises if its layer does not show which axes are its inputs.
       rank: the inner size of the factors.
       alpha: the update is multiplied by `alpha / rank`. By default it is `rank`.
       where: a function `(path, leaf)` that says whether to adapt a `QArray`, or a float leaf of two
-        or more axes. By default every `QArray` is chosen, or with none, every such float leaf.
+        or more axes that is no bias, scale or LoRA factor. By default every `QArray` is chosen, or
+        with none, every such float leaf.
 
     Example:
       >>> params = {"w": jq.quantize(jnp.ones((64, 32)), "nf4"), "bias": jnp.zeros(32)}
@@ -56,7 +60,13 @@ def init(
     leaves, structure = _named_leaves(params)
     has_qarrays = any(is_qarray(leaf) for _, leaf in leaves)
     choose = where or (lambda path, leaf: is_qarray(leaf) or not has_qarrays)
-    weights = {path: leaf for path, leaf in leaves if why_not_a_weight(leaf) is None}
+    layers, factors = Layers(leaves), declared_factors(params)
+    weights = {
+        path: leaf
+        for path, leaf in leaves
+        if why_not_a_weight(leaf) is None
+        and (is_qarray(leaf) or not (path in factors or layers.is_per_feature(path)))
+    }
     chosen = {path for path, leaf in weights.items() if choose(path_name(path), leaf)}
     if not chosen:
         names = [path_name(path) for path in weights]
@@ -66,16 +76,14 @@ def init(
             else "params has no QArray or float leaf of two or more axes to adapt."
         )
 
-    def make(index: int, w: Any) -> Adapter:
-        axes, stack = (
-            (grouped_axes(w), stack_ndim(w)) if is_qarray(w) else ((w.ndim - 2,), w.ndim - 2)
-        )
+    def make(index: int, path: Path, w: Any) -> Adapter:
+        axes, stack = (grouped_axes(w), stack_ndim(w)) if is_qarray(w) else layers.use_of(path)
         a, b = _factor_shapes(w.shape, axes, stack, rank)
         start = jax.random.normal(jax.random.fold_in(key, index), a, jnp.float32) * a[-2] ** -0.5
         return Adapter(start, jnp.zeros(b, jnp.float32), float(alpha), axes)
 
     return structure.unflatten(
-        make(i, leaf) if path in chosen else None for i, (path, leaf) in enumerate(leaves)
+        make(i, path, leaf) if path in chosen else None for i, (path, leaf) in enumerate(leaves)
     )
 
 

@@ -247,3 +247,51 @@ def test_adapters_of_a_square_weight_do_not_load_transposed(normal, tmp_path):
     assert_trees_close(jq.load(path, like=saved), saved, 0)
     with pytest.raises(ValueError, match=r"at 'w': the file has axes=\[0\], but .* axes=\[1\]"):
         jq.load(path, like=other)
+
+
+def factor_shapes(shapes):
+    """Of the adapters of a float tree, given as the shape at each path."""
+    params = {path: jax.ShapeDtypeStruct(shape, "f4") for path, shape in shapes.items()}
+    adapters = jax.eval_shape(lambda p: jq.lora.init(KEY, p, rank=2), params)
+    return {path: (a.a.shape, a.b.shape) for path, a in adapters.items() if a}
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias", "a", "b"),
+    [
+        ((64, 4, 16), (4, 16), (64, 2), (2, 64)),
+        ((4, 16, 64), (64,), (64, 2), (2, 64)),
+        ((3, 3, 8, 16), (16,), (72, 2), (2, 16)),
+        ((5, 64, 16), (5, 16), (5, 64, 2), (5, 2, 16)),
+        ((5, 64, 4, 16), (5, 4, 16), (5, 64, 2), (5, 2, 64)),
+    ],
+)
+def test_a_float_kernels_bias_shows_its_inputs_and_gets_no_adapter(shape, bias, a, b):
+    assert factor_shapes({"kernel": shape, "bias": bias}) == {"kernel": (a, b)}
+
+
+def test_a_plain_stack_gets_adapters_and_its_norms_and_biases_none():
+    shapes = {"w": (3, 64, 16), "b": (3, 16), "norm/scale": (3, 64), "final_norm": (3, 64)}
+    assert factor_shapes(shapes) == {"w": ((3, 64, 2), (3, 2, 16))}
+
+
+@pytest.mark.parametrize("shape", [(64, 4, 16), (4, 16, 64), (4, 64, 16), (3, 3, 8, 16)])
+def test_a_float_leaf_whose_inputs_are_unknown_is_refused(shape):
+    with pytest.raises(ValueError, match=r"'w' has shape.*eval_shape.*quantize_params"):
+        factor_shapes({"w": shape})
+
+
+def test_stored_adapters_over_the_last_two_axes_of_every_leaf_still_open(normal, tmp_path):
+    params = {"kernel": normal(64, 4, 16), "bias": normal(4, 16)}
+    stored = {
+        "kernel": jq.lora.Adapter(normal(64, 4, 8), normal(64, 8, 16), 8.0, (1,)),
+        "bias": jq.lora.Adapter(normal(4, 8), normal(8, 16), 8.0, (0,)),
+    }
+    jq.save(path := tmp_path / "adapters.safetensors", stored)
+
+    def as_matrices(params):
+        return jax.tree.map(lambda w: jq.quantize(w, "int8") if w.ndim > 1 else w, params)
+
+    loaded = jq.load(path, like=jq.lora.init(KEY, jax.eval_shape(as_matrices, params)))
+    for name, w in jq.lora.merge(params, loaded).items():
+        assert_close(w, params[name] + f64(stored[name].a) @ f64(stored[name].b))

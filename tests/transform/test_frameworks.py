@@ -132,13 +132,17 @@ def test_a_shared_nnx_variable_stays_one_weight(how, normal):
     assert jq.explain(call, qmodel, x).count("/kernel") == 1
 
 
-def test_the_manuals_line_leaves_nnx_lora_factors_in_float(normal):
-    model = nnx.LoRALinear(64, 32, lora_rank=4, rngs=nnx.Rngs(0))
-    qmodel = jq.quantize_params(
-        call, model, normal(2, 64), format=lambda path, w: None if "lora_" in path else "nf4"
-    )
-    assert axes_of(qmodel) == [0]
-    assert_trees_close(nnx.state(qmodel, nnx.LoRAParam), nnx.state(model, nnx.LoRAParam), 0)
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_float_lora_on_attention_adapts_the_four_matrices(library, use_bias):
+    def adapters(key):
+        if library == "nnx":
+            params = nnx.MultiHeadAttention(4, 64, use_bias=use_bias, rngs=nnx.Rngs(key))
+        else:
+            params = nn.MultiHeadAttention(4, use_bias=use_bias).init(key, jnp.ones((3, 64)))
+        return jax.tree.leaves(jq.lora.init(key, params, rank=4))
+
+    assert [a.shape for a in jax.eval_shape(adapters, jax.random.key(0))] == [(64, 4), (4, 64)] * 4
 
 
 def test_float_lora_on_linens_attention_takes_the_axes_from_the_function(normal):
