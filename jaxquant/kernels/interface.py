@@ -147,8 +147,9 @@ def group_refusal(q: QArray) -> str | None:
 class Backend(Protocol):
     """A module with these functions. No operand is empty.
 
-    `refusal` and `describe` get the types that `routing.plain_types` gives. One with tiles to
-    tune also has `usual_tile`, `other_tiles` and `trial_tile`, and its `run` takes a tile.
+    `refusal` and `describe` get the types that `routing.plain_types` gives. One that needs a
+    trial also has `miniature`, and its `run` takes a tile. One with tiles to tune has `usual_tile`
+    and `other_tiles`.
     """
 
     def refusal(self, x: Any, w: Matrices, product: Product, device: Device) -> str | None:

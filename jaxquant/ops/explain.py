@@ -39,7 +39,7 @@ def explain(x: Any, q: Any, *, compute: Compute = None, backend: str = "auto") -
         return f"dequantize, then multiply, because {misaligned(weight, call.axis)}."
     batch = [weight.shape[axis] for axis in call.contraction.batch]
     rows = _type((*batch, call.rows, weight.shape[call.axis]), call.dtype)
-    spec = call.contraction.spec(options, Epilogue())
+    spec = call.contraction.spec(options, Epilogue(call.dtype))
     return f"{describe_product(Operands(rows, weight), spec, weight.codes)}."
 
 

@@ -16,7 +16,7 @@ from jaxquant.kernels.pallas_gpu.layouts import PANEL_COLUMNS, PANEL_ROWS, along
 from jaxquant.kernels.pallas_gpu.plan import PANEL, Plan, Scaling
 from jaxquant.kernels.pallas_gpu.weights import Corner, Slabs, source_of
 
-_ROW_TILES_TOGETHER = 8  # Blocks that run at once then share both operands in the L2 cache.
+ROW_TILES_TOGETHER = 8  # Blocks that run at once then share both operands in the L2 cache.
 
 
 @dataclasses.dataclass
@@ -167,7 +167,7 @@ def _divmod(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _tile_of(index: jax.Array, row_tiles: int, outer_tiles: int) -> tuple[jax.Array, jax.Array]:
-    band, index = _divmod(index, _ROW_TILES_TOGETHER * outer_tiles)
-    first = band * _ROW_TILES_TOGETHER
-    outer_tile, row_tile = _divmod(index, jnp.minimum(_ROW_TILES_TOGETHER, row_tiles - first))
+    band, index = _divmod(index, ROW_TILES_TOGETHER * outer_tiles)
+    first = band * ROW_TILES_TOGETHER
+    outer_tile, row_tile = _divmod(index, jnp.minimum(ROW_TILES_TOGETHER, row_tiles - first))
     return first + row_tile, outer_tile

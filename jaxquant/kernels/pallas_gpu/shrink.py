@@ -11,7 +11,7 @@ from jaxquant.kernels.miniature import (
     shortened_channels,
     shortened_depth,
 )
-from jaxquant.kernels.pallas_gpu.kernel import _ROW_TILES_TOGETHER
+from jaxquant.kernels.pallas_gpu.kernel import ROW_TILES_TOGETHER
 from jaxquant.kernels.pallas_gpu.plan import Plan, Tile
 
 
@@ -24,7 +24,7 @@ def shrink(rows: int, q: QArray, plan: Plan, tile: Tile) -> Miniature:
     else:
         depth, steps = _inner(plan, depth, depth_unit(q, plan.inner), partial_group(q))
         channels = shortened_channels(q, depth, plan.outer, tiles=2)
-    band = _ROW_TILES_TOGETHER * plan.rows
+    band = ROW_TILES_TOGETHER * plan.rows
     rows = shortened(rows, plan.rows, more_than=band if rows > band else plan.rows)
     tile = dataclasses.replace(tile, steps_per_split=steps)
     return Miniature(rows, channels, depth, tile, plan.dtype)
