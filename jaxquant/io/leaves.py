@@ -60,8 +60,21 @@ class WeakScalar(Tensor):
         return jax.device_put(self.read().item(), sharding)
 
 
+@dataclasses.dataclass(frozen=True)
 class Omitted:
     """Stands for a leaf that is code, which only `like` can supply."""
+
+    name: str | None  # As `setting_name` gave it.
+
+
+def setting_name(leaf: Any) -> str | None:
+    """The name of an enum's member or of a dtype. Another in its place would change the tree."""
+    if isinstance(leaf, enum.Enum):
+        return str(leaf.name)
+    is_scalar_type = isinstance(leaf, type) and isinstance(getattr(leaf, "dtype", 0), np.dtype)
+    is_numpy_type = isinstance(leaf, type) and leaf in np.sctypeDict.values()
+    is_dtype = isinstance(leaf, np.dtype) or is_scalar_type or is_numpy_type
+    return np.dtype(leaf).name if is_dtype else None
 
 
 def is_code(leaf: Any) -> bool:
@@ -86,7 +99,7 @@ def describe_leaf(leaf: Any, store: Store) -> Record:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, str):
         return _describe_array(leaf, store)
     if is_code(leaf):
-        return {"type": "omitted"}
+        return _describe_code(leaf)
     for name, (kind, _) in _SCALARS.items():
         if isinstance(leaf, kind):
             return {"type": name, "value": str(kind(leaf))}
@@ -94,6 +107,15 @@ def describe_leaf(leaf: Any, store: Store) -> Record:
         f"a {type(leaf).__name__} cannot be saved. Use arrays, QArrays, numbers and strings, in "
         "containers that are registered as pytrees."
     )
+
+
+def _describe_code(leaf: Any) -> Record:
+    held = jax.tree.leaves((leaf.args, leaf.keywords)) if type(leaf) is functools.partial else ()
+    if any(isinstance(a, jax.Array | np.ndarray) for a in held):
+        raise ValueError(
+            "the arrays in a `functools.partial` would be lost. Use `jax.tree_util.Partial`."
+        )
+    return {"type": "omitted"} | ({"name": name} if (name := setting_name(leaf)) else {})
 
 
 def parse_leaf(record: Record, take: Callable[[str], Tensor]) -> Any:
@@ -109,7 +131,7 @@ def parse_leaf(record: Record, take: Callable[[str], Tensor]) -> Any:
             key = jax.eval_shape(wrap, jax.ShapeDtypeStruct(data.shape, data.dtype))
             return Key(data, impl, key.shape, key.dtype)
         case "omitted":
-            return Omitted()
+            return Omitted(record.get("name"))
         case name if name in _SCALARS:
             return _SCALARS[name][1](record["value"])
     raise ValueError(f"the type {record['type']!r} is unknown.")

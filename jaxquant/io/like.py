@@ -9,7 +9,7 @@ from jax.tree_util import DictKey
 
 from jaxquant.formats.qarray import is_qarray, stack_ndim
 from jaxquant.io.errors import at, type_name
-from jaxquant.io.leaves import Omitted, is_code, is_scalar
+from jaxquant.io.leaves import Omitted, is_code, is_scalar, setting_name
 from jaxquant.io.structure import Branch, has_identity, split
 
 
@@ -68,7 +68,8 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 def _leaves_match(saved: Any, like: Any) -> bool:
     if isinstance(saved, Omitted) or is_code(like):
-        return isinstance(saved, Omitted) and is_code(like)
+        is_same = isinstance(saved, Omitted) and saved.name in (None, setting_name(like))
+        return is_same and is_code(like)
     if is_scalar(saved) or is_scalar(like):
         # `jit` and `eval_shape` turn a number, such as a step count, into an array.
         return _scalar_kind(saved) == _scalar_kind(like)
@@ -96,7 +97,8 @@ def _show(node: Any) -> str:
     if is_qarray(node):
         return f"{node!r} with batch_dims={stack_ndim(node)}"
     if isinstance(node, Omitted) or is_code(node):
-        return "a function or type"
+        name = node.name if isinstance(node, Omitted) else setting_name(node)
+        return name or "a function or type"
     if level := split(node):
         node = level[0]
     if isinstance(node, Branch):

@@ -1,6 +1,7 @@
 """What `save` and `load` refuse, and that the old file survives."""
 
 import dataclasses
+import enum
 import errno
 import functools
 import json
@@ -152,6 +153,19 @@ def test_shardings_that_do_not_fit(tree, path, nothing_is_read):
             io.load(path, shardings=shardings)
 
 
+def test_like_may_not_change_a_dtype_or_an_enum(path):
+    phase = enum.Enum("Phase", "WARMUP DECAY")
+    io.save(path, [phase.DECAY, jnp.bfloat16])
+    same = [phase.DECAY, jnp.dtype("bfloat16")]
+    assert io.load(path, like=same) == same
+    for like, message in (
+        ([phase.WARMUP, jnp.bfloat16], "has DECAY, but `like` has WARMUP"),
+        ([phase.DECAY, np.float32], "has bfloat16, but `like` has float32"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            io.load(path, like=like)
+
+
 def test_a_bad_path_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         io.load(tmp_path / "absent")
@@ -172,6 +186,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(tree, path):
         (jax.eval_shape(lambda: q), "has no values"),
         (dataclasses.replace(q, scales=q.scales[1:]), "scales has shape"),
         (deleted, "deleted"),
+        (functools.partial(jnp.add, jnp.ones(2)), "would be lost"),
         ({b"key": 1}, "the key b'key'"),
     ):
         with pytest.raises(ValueError, match=FILE + "'a/0'.*" + message):
