@@ -11,9 +11,17 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 
 import jaxquant as jq
-from harness.reference import assert_close
+from harness.reference import assert_close, decode
 from jaxquant import cli
-from jaxquant.examples import checkpoint, compressed, convert, generate, llama, measure
+from jaxquant.examples import (
+    checkpoint,
+    compressed,
+    convert,
+    generate,
+    llama,
+    measure,
+    weight_checks,
+)
 from tests.examples import tiny_model
 from tests.io.trees import assert_identical
 from tests.peers.samples import SAMPLES, TOKENS
@@ -169,11 +177,25 @@ def test_a_weight_that_is_not_finite_is_refused(
         tensors[name].flat[-1] = value
         return tensors
 
-    monkeypatch.setattr(convert, "_PIECE_WEIGHTS", 1000)
+    monkeypatch.setattr(weight_checks, "_PIECE_WEIGHTS", 1000)
     change_tensors(floats, spoil)
-    with pytest.raises(SystemExit, match=f"{name} holds {'NaN' if np.isnan(value) else 'inf'}"):
+    with pytest.raises(SystemExit, match=f"{name} holds {'NaN' if np.isnan(value) else 'an inf'}"):
         run("quantize", floats, output, *flags.split())
     assert list(output.parent.iterdir()) == [floats]
+
+
+def test_float16_weights_whose_scales_float16_cannot_hold(tmp_path, output, run, normal):
+    tensors = {"usual.weight": normal(4, 64), "small.weight": normal(4, 64) * 3e-6}
+    tensors = {name: w.astype(np.float16) for name, w in tensors.items()}
+    run("quantize", write_tensors(tmp_path / "in", tensors), output, "--format", "int8")
+    weights = jq.io.load_pretrained(output)
+    assert [weights[name].format.scale_dtype for name in tensors] == [np.float16, np.float32]
+    for name, w in tensors.items():
+        assert_close(decode(weights[name]), w.astype(np.float64), 0.007)
+
+    largest = {"large.weight": np.full((4, 64), 65504, np.float16)}
+    with pytest.raises(SystemExit, match=r"'large\.weight': rounding takes a weight past 65504"):
+        run("quantize", write_tensors(tmp_path / "large", largest), output, "--format", "int8")
 
 
 def test_a_mask_may_hold_infinities(floats, output, run):

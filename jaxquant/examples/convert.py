@@ -1,8 +1,7 @@
 """Writes a quantized copy of a checkpoint, and says which programs open it."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,14 @@ import jax
 import numpy as np
 
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.examples import checkpoint, companions, source
+from jaxquant.examples import checkpoint, companions, source, weight_checks
 from jaxquant.formats.format import Format, has_byte_scales
 from jaxquant.io import architectures, folder, names, pretrained, pretrained_writer
+from jaxquant.io.errors import naming
 from jaxquant.io.new_folder import check_unchanged, is_model_weights, new_folder, written_files
-from jaxquant.io.tensor import Tensor
 from jaxquant.io.transformers_limits import why_not_compressed_tensors
 
 _LEAST_SHARD_BYTES = 1 << 24
-_PIECE_WEIGHTS = 1 << 20
 
 
 def check_output(path: Path, output: Path) -> None:
@@ -55,12 +53,19 @@ def quantize(
     if not chosen:
         raise ValueError(f"{model.path} has no float matrix to quantize.")
 
-    def marked(fmt: Format) -> dict[str, Any]:
-        choose = functools.partial(_format_of, fmt, chosen)
-        return pretrained.with_format(model.weights, choose, method)
+    _check_is_finite(model, chosen)
 
     def why_own(fmt: Format) -> str | None:
-        return why_not_compressed_tensors(pretrained_writer.types_of(marked(fmt)), model.settings)
+        types = {n: (np.shape(w), fmt if n in chosen else None) for n, w in model.weights.items()}
+        return why_not_compressed_tensors(types, model.settings)
+
+    def choose(name: str, _: jax.ShapeDtypeStruct) -> Format | None:
+        if name not in chosen:
+            return None
+        if has_byte_scales(fmt):
+            return fmt
+        # Other programs may round the scales to the model's dtype, so codes are chosen for those.
+        return dataclasses.replace(fmt, scale_dtype=weight_checks.scale_dtype(chosen[name], fmt))
 
     note = ""
     fitted = _with_dividing_groups(fmt, [w.shape[1] for w in chosen.values()])
@@ -70,17 +75,9 @@ def quantize(
     reason = why_own(fmt)
     # Half of the largest tensor leaves room for the copies that writing a shard makes.
     shard_bytes = max(_LEAST_SHARD_BYTES, *(w.nbytes // 2 for w in floats.values()))
-    _write(model, output, marked(fmt), bool(reason), shard_bytes)
+    weights = pretrained.with_format(model.weights, choose, method)
+    _write(model, output, weights, bool(reason), shard_bytes)
     return note + _what_opens(model, reason)
-
-
-def _format_of(
-    fmt: Format, chosen: dict[str, Any], name: str, w: jax.ShapeDtypeStruct
-) -> Format | None:
-    if name not in chosen:
-        return None
-    # Other programs decode in the scales' dtype, or round the scales to the model's.
-    return fmt if has_byte_scales(fmt) else dataclasses.replace(fmt, scale_dtype=w.dtype)
 
 
 def _with_dividing_groups(fmt: Format, widths: list[int]) -> Format:
@@ -107,8 +104,7 @@ def compress(model: source.Model, output: Path, bits: float, calibration: Path |
     from jaxquant.examples import compressed, text  # They need an extra that `quantize` does not.
 
     _check_is_float(model)
-    for name, weight in _floats(model).items():
-        _check_finite(model, name, weight, is_weight=True)
+    _check_is_finite(model)
     windows = None
     if calibration:
         windows = text.windows(text.load_tokenizer(model.path), calibration, compressed.LENGTH)
@@ -130,33 +126,17 @@ def _check_is_float(model: source.Model) -> None:
             )
 
 
-def _check_finite(model: source.Model, name: str, tensor: Any, is_weight: bool) -> None:
-    """A tensor that is no weight may hold infinities, as a mask or a bound does."""
-    pieces: Iterator[np.ndarray]
-    if isinstance(tensor, Tensor):
-        size = tensor.nbytes // tensor.dtype.itemsize
-        flat, starts = tensor.view((size,), tensor.dtype), range(0, size, _PIECE_WEIGHTS)
-        pieces = (flat.rows(start, min(size, start + _PIECE_WEIGHTS)).read() for start in starts)
-    else:
-        pieces = iter([np.asarray(tensor.load())])
-    for piece in pieces:
-        values = piece.astype(np.float32, copy=False)
-        if (has_nan := np.isnan(values).any()) or (is_weight and np.isinf(values).any()):
-            raise ValueError(
-                f"Cannot quantize {model.path}: {name} holds {'NaN' if has_nan else 'infinity'}. "
-                "Start from a checkpoint whose weights are all finite."
-            )
+def _check_is_finite(model: source.Model, quantized: Container[str] = ()) -> None:
+    tensors = progress_bar(_floats(model).items(), desc="Checking", unit=" tensors", disable=None)
+    with tensors, naming(f"Cannot quantize {model.path}"):
+        for name, tensor in tensors:
+            weight_checks.check_finite(name, tensor, name in quantized or name.endswith(".weight"))
 
 
 def _write(
     model: source.Model, output: Path, weights: dict[str, Any], is_own: bool, shard_bytes: int
 ) -> None:
-    floats, types = _floats(model), pretrained_writer.types_of(weights)
-
     def load(name: str) -> Any:
-        if name in floats:
-            is_weight = types[name][1] is not None or name.endswith(".weight")
-            _check_finite(model, name, floats[name], is_weight)
         with model.naming():
             return pretrained.load_weight(name, weights[name])
 
@@ -174,6 +154,7 @@ def _write(
         if is_own:
             pretrained_writer.write_own(draft, loaded(), model.settings, shard_bytes)
         else:
+            types = pretrained_writer.types_of(weights)
             pretrained_writer.write_compressed_tensors(
                 draft, types, loaded(), model.settings, shard_bytes
             )

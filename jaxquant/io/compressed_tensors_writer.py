@@ -8,13 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.elements import E4M3, Element
 from jaxquant.formats.format import Format, element_of, has_byte_scales
 from jaxquant.formats.packing import unpack
 from jaxquant.formats.qarray import PermutedQArray, QArray, is_qarray
+from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.trees import Shape
 from jaxquant.io import bit_fields
 from jaxquant.io.names import is_expert
@@ -56,6 +59,20 @@ def check_layout(q: QArray) -> None:
         raise ValueError(
             "compressed-tensors has dropped the act-order whose groups are not runs. Quantize it "
             f"again as {q.format}, or use `jaxquant.save`."
+        )
+
+
+def check_range(q: QArray) -> None:
+    """Rounding may take a weight past float16's largest. We saturate, but others give infinity."""
+    largest = float(np.finfo(np.float16).max)
+    reach = 2 * float(np.abs(element_of(q.format).values).max())  # An offset doubles it.
+    if q.dtype != np.float16 or not jnp.abs(decode_scales(q)).max(initial=0) * reach > largest:
+        return
+    values = dequantize(dataclasses.replace(q, dtype=np.dtype(np.float32)))
+    if jnp.isinf(values.astype(np.float16)).any():
+        raise ValueError(
+            f"rounding takes a weight past {largest:.0f}, which is infinity in float16. Convert "
+            "the model to bfloat16 or float32 first."
         )
 
 

@@ -96,6 +96,7 @@ def write_compressed_tensors(
                 return {name: on_host(w)}
             validate(w)
             compressed_tensors_writer.check_layout(w)
+            compressed_tensors_writer.check_range(w)
             return compressed_tensors_writer.tensors_of(name, jax.tree.map(on_host, w))
 
     def write(path: Path, shard: dict[str, np.ndarray]) -> None:
