@@ -86,6 +86,7 @@ def ties_of(names: Collection[str]) -> Ties | None:
 
 
 def is_head(layer: str) -> bool:
+    """Whether it gives a score for each token. A classifier does not."""
     return bool(_HEAD.fullmatch(layer))
 
 

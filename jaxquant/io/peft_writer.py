@@ -31,7 +31,7 @@ def save_peft(
 ) -> None:
     """Writes adapters of matrices as a folder that PEFT opens.
 
-    Both files appear, or neither. The folder must be new, empty, or one that jaxquant wrote.
+    Both files appear, or neither. Other files that jaxquant wrote to the folder stay.
 
     Args:
       folder: where to write.

@@ -22,6 +22,7 @@ from jaxquant.io import (
     folder,
     fp8,
     gptq_awq,
+    names,
     structure,
 )
 from jaxquant.io.errors import at, naming
@@ -60,9 +61,9 @@ def load_pretrained(
 
     Args:
       folder: a folder of safetensors files, or one such file, or an index of them.
-      format: quantizes each float matrix along its last axis as it is read, so the float model
-        need not fit in memory. A function `(name, type)` may give a format or None for each float
-        tensor of two or more axes.
+      format: quantizes each float linear layer and embedding along its last axis as it is read, so
+        the float model need not fit in memory. A function `(name, type)` may give a format or None
+        for each float tensor of two or more axes.
       method: as in `quantize`.
       shardings: where the tensors go: one sharding for all, a dict with one for each name, or a
         function `(name, type)` that gives one. They are those of the float arrays.
@@ -201,6 +202,7 @@ def is_float(weight: Any) -> bool:
 def with_format(weights: dict[str, Any], choice: FormatChoice, method: Method) -> dict[str, Any]:
     """Marks the chosen float matrices, so that they are quantized when they are loaded."""
     fixed = None if callable(choice) else as_format(choice)
+    kinds = names.weight_kinds({n: w.shape for n, w in weights.items() if hasattr(w, "shape")})
     marked = {}
     for name, w in weights.items():
         if not is_float(w) or len(w.shape) < 2 or 0 in w.shape:
@@ -208,7 +210,7 @@ def with_format(weights: dict[str, Any], choice: FormatChoice, method: Method) -
         if callable(choice):
             fmt = choice(name, jax.ShapeDtypeStruct(w.shape, w.dtype))
         else:
-            fmt = fixed if len(w.shape) == 2 else None
+            fmt = fixed if kinds.get(name) in ("linear", "head", "embedding") else None
         if fmt is not None:
             load = functools.partial(read_quantized, w, as_format(fmt), method)
             marked[name] = Unread(w.shape, w.dtype, as_format(fmt), w.nbytes, load)

@@ -1,4 +1,4 @@
-"""Settings of GPTQ, AWQ and compressed-tensors that change what the tensors mean."""
+"""Settings of GPTQ, AWQ and compressed-tensors that change what tensors mean, and `format=`."""
 
 import json
 import shutil
@@ -72,3 +72,11 @@ def test_awq_divides_an_activations_outputs_by_its_scales(tmp_path):
     weights = jq.io.load_pretrained(folder)
     assert f"{mlp}.act.scales" not in weights
     np.testing.assert_allclose(weights[f"{mlp}.down_proj.weight"], decode(down) / scales, 1e-3)
+
+
+def test_a_format_leaves_routers_and_other_parameters_in_floats(tmp_path):
+    names = "mixer.in_proj.weight", "mixer.A_log", "mlp.gate.weight", "mlp.experts.down_proj_bias"
+    tensors = dict.fromkeys(names, np.ones((4, 64), np.float32))
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    weights = jq.io.load_pretrained(tmp_path, format="int8")
+    assert [name for name in names if isinstance(weights[name], jq.QArray)] == [names[0]]
