@@ -50,7 +50,7 @@ def test_the_names_of_scales_and_the_default_block(name, tmp_path, normal):
     np.testing.assert_allclose(decode(weights["a.weight"]), want, 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8])
+@pytest.mark.parametrize("dtype", [np.uint8, jnp.float8_e8m0fnu])
 @pytest.mark.parametrize(("method", "block"), [("fp8", (2, 64)), ("mxfp8", (1, 32))])
 def test_scales_that_are_powers_of_two(method, block, dtype, tmp_path, normal):
     codes = normal(4, 64).astype(jnp.float8_e4m3fn)

@@ -78,7 +78,7 @@ def test_adapters_beside_the_model(tmp_path, normal):
     assert_close(our_logits(folder), want, 2e-5)
 
 
-@pytest.mark.parametrize("scale_fmt", ["float"])
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
 @pytest.mark.parametrize("block", [(16, 32), None])
 def test_fp8_with_stacked_experts(block, scale_fmt, tmp_path):
     settings = transformers.FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
