@@ -31,6 +31,7 @@ class Relation(enum.Enum):
 
     HOLDS = enum.auto()  # It has that array's values, perhaps moved, scaled or among others.
     RECOMPUTES = enum.auto()  # It comes from them by arithmetic, with no product or reduction.
+    PROJECTS = enum.auto()  # The same, with one product on the way, as in `tanh(c @ w)`.
     READS = enum.auto()  # It depends on them in any way.
 
 
@@ -69,16 +70,19 @@ def _result_tags(eqn: JaxprEqn, operands: list[Tags], scalable: set[int]) -> Tag
     if not tags or ((name in MOVES or name == "neg") and any(map(is_float, eqn.outvars))):
         return tags
     reads = _tags(Relation.READS, _related(tags, Relation.READS))
-    # The rows of a later layer come from the cache through attention, and are new all the same.
-    if name in PRODUCTS or name.startswith("reduce_") or not any(map(is_float, eqn.outvars)):
+    if name.startswith("reduce_") or not any(map(is_float, eqn.outvars)):
         return reads
     held = _related(tags, Relation.HOLDS)
-    recomputed = held | _related(tags, Relation.RECOMPUTES)
+    recomputed, projected = _related(tags, Relation.RECOMPUTES), _related(tags, Relation.PROJECTS)
+    if name in PRODUCTS:
+        # A later layer's rows come from the cache through several products, and count as new.
+        return reads if projected else reads | _tags(Relation.PROJECTS, held | recomputed)
+    computed = reads | _tags(Relation.PROJECTS, projected) | _tags(Relation.RECOMPUTES, recomputed)
     if name not in ("mul", "div"):
-        return reads | _tags(Relation.RECOMPUTES, recomputed)
-    if min(map(size_of, eqn.invars)) == 1:  # That changes the scales alone, and rounds nothing.
-        recomputed = (held - scalable) | _related(tags, Relation.RECOMPUTES)
-    return reads | _tags(Relation.HOLDS, held) | _tags(Relation.RECOMPUTES, recomputed)
+        return computed | _tags(Relation.RECOMPUTES, held)
+    # One number changes only the scales, and rounds nothing if those are wide enough.
+    changed = held - scalable if min(map(size_of, eqn.invars)) == 1 else held
+    return computed | _tags(Relation.HOLDS, held) | _tags(Relation.RECOMPUTES, changed)
 
 
 def _written_back(eqn: JaxprEqn, operands: list[Tags]) -> set[int]:
@@ -89,7 +93,8 @@ def _written_back(eqn: JaxprEqn, operands: list[Tags]) -> set[int]:
     return {
         i
         for target, written in pairs
-        for i in _related(target, Relation.HOLDS) & _related(written, Relation.RECOMPUTES)
+        for relation in (Relation.RECOMPUTES, Relation.PROJECTS)
+        for i in _related(target, Relation.HOLDS) & _related(written, relation)
     }
 
 

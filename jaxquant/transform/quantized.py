@@ -115,7 +115,7 @@ def interpret(
     if places and not state:
         warnings.warn(
             f"state_argnums={state_argnums} does nothing here, since no such argument holds a "
-            "QArray. Make the state with `zeros_like` or `quantize`.",
+            "QArray. Make the state with `zeros_like` or `quantize`, or leave the option out.",
             stacklevel=3,
         )
     lineage = lineage_of(traced.jaxpr, len(arrays), {i: arrays[i] for i in state})

@@ -46,12 +46,14 @@ def as_arrays(
             packed |= {r.place: _in_layout_of(old.weight, r.value) for r in successors}
         elif replacement := _replacement(i, state, results, lineage):
             packed[replacement.place] = old.weight.quantized(replacement.value)
-        elif any(_is_recomputed(i, old, result, lineage) for result in results):
+        elif i in lineage.accumulators or any(
+            _is_recomputed(i, old, result, lineage) for result in results
+        ):
             name = f" at {path_name(old.path)!r}" if old.path else ""
             warnings.warn(
-                f"The state{name} comes back as floats, since the function computes with its old "
-                "values. Rounding them again at each step would lose small changes. Pass that "
-                "array in floats, as a loop's carry then must be, or only write new rows into it.",
+                f"The state{name} is decoded and comes back as floats, since the function computes "
+                "with its old values. Rounding them again at each step would lose small changes. "
+                "Pass that array in floats, as a loop's carry must be, or only write new rows.",
                 stacklevel=4,
             )
     return [

@@ -66,6 +66,7 @@ ACCUMULATIONS = {
     "joined": lambda c, x: jnp.concatenate([c[:1], c[1:] + x[1:]]),
     "in a loop": lambda c, x: lax.fori_loop(0, 8, lambda i, c: c.at[i].set(c[i] + x[i]), c),
     "decayed first": lambda c, x: (c * 0.999).at[0].set(c[0] + x[0]),
+    "a product": lambda c, x: c.at[2:].set(c[2:] @ (0.999 * jnp.eye(64)) + x[2:]),
     "each column": lambda c, x: c.at[2:].set(c[2:] * (1 - x[:1])),
 }
 
@@ -89,7 +90,8 @@ def test_small_changes_add_up_inside_a_loop_that_returns_no_state(normal):
         return lax.fori_loop(0, 500, lambda _, c: c.at[0].set(c[0] * 0.999 + x), c).sum(0)
 
     (cache, _), x = keys_and_values(normal), normal(64) / 1000
-    assert_close(on_state(total)(cache, x), total(as_floats(cache), x), 1e-4)
+    with pytest.warns(UserWarning, match="is decoded"):
+        assert_close(on_state(total)(cache, x), total(as_floats(cache), x), 1e-4)
 
 
 def test_state_that_only_decays_stays_packed(normal):
@@ -107,7 +109,7 @@ def test_an_accumulator_leaves_the_cache_beside_it_packed(normal):
         return {"k": state["k"].at[0].set(x), "sum": state["sum"] + x[None]}
 
     state = dict(zip(("k", "sum"), keys_and_values(normal), strict=True))
-    with pytest.warns(UserWarning, match="The state at 'sum' comes back as floats"):
+    with pytest.warns(UserWarning, match="The state at 'sum' is decoded"):
         new = on_state(step)(state, normal(64))
     assert list(map(is_quantized, new.values())) == [True, False]
 
