@@ -86,6 +86,10 @@ class AdaptedWeight(Weight):
     def factors(self) -> tuple[jax.Array, jax.Array]:
         return self.source.a, self.source.b
 
+    @property
+    def has_linear_products(self) -> bool:
+        return self.options.backward is None
+
     def structure(self) -> Structure:
         stack_ndim, whole = self.packed.structure() if self.packed else (self.source.ndim, ())
         shape = self.source.shape

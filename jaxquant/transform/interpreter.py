@@ -8,12 +8,13 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant.compat import open_jaxpr
-from jaxquant.transform import eager, nested, rules, writes
+from jaxquant.transform import custom_rules, eager, nested, rules, writes
 from jaxquant.transform.state import is_state
 from jaxquant.transform.variation import Variation
 from jaxquant.transform.weight import Weight, values_of
 
 _COMPILED_WHOLE = ("scan", "cond", "while", "shard_map")
+_NESTED_RULES = nested.RULES | custom_rules.RULES
 
 
 def evaluate(closed: Any, args: Sequence[Any], varying: Sequence[set[int]] = ()) -> list[Any]:
@@ -73,8 +74,8 @@ def _apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     has_empty = any(isinstance(arg, Weight) and 0 in arg.shape for arg in args)
     if name in rules.RULES and result is None and not has_empty:
         result = rules.RULES[name](eqn, *args)
-    elif name in nested.RULES:
-        result = nested.RULES[name](evaluate, eqn, args)
+    elif name in _NESTED_RULES:
+        result = _NESTED_RULES[name](evaluate, eqn, args)
     if result is not None:
         return list(result) if eqn.primitive.multiple_results else [result]
 

@@ -19,7 +19,14 @@ from jaxquant.kernels.window import Window
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dimensions, Dot, is_computable, of_dot_general
 from jaxquant.transform.gains import multiplier_of
-from jaxquant.transform.weight import Multiplier, Structure, Weight, static, values_of
+from jaxquant.transform.weight import (
+    Multiplier,
+    Structure,
+    Weight,
+    has_linear_products,
+    static,
+    values_of,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +55,10 @@ class JoinedWeight(Weight):
     def of(cls, items: Sequence[Any], axis: int) -> "JoinedWeight":
         parts = Parts(tuple(items), axis - len(items[0].shape))
         return cls(parts, AxisMap.identity(parts.shape))
+
+    @property
+    def has_linear_products(self) -> bool:
+        return all(map(has_linear_products, self.source.items))
 
     def structure(self) -> Structure:
         weights = [item for item in self.source.items if isinstance(item, Weight)]

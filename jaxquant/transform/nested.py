@@ -12,12 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from jaxquant.compat import open_jaxpr, scan_counts
-from jaxquant.formats.fake_quantize import marked_format
 from jaxquant.formats.rows import have_like_rows, why_rows_share
 from jaxquant.ops.product import as_xla_operations, product_p
 from jaxquant.transform.axes import AxisMap, Factor
@@ -50,10 +48,6 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from equations(inner)
-
-
-def _floats(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
-    return [values_of(value, eqn.primitive.name) for value in values]
 
 
 def _handed_on(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
@@ -275,54 +269,6 @@ def _by_row_axis(value: Any, specs: dict[int, Any]) -> dict[int, Any]:
     return dict.fromkeys(specs) | {-1: values_of(value, "shard_map")}
 
 
-def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    """Keeps the user's `custom_jvp` or `custom_vjp` rule, which inlining the call would drop.
-
-    The rule is traced on floats and then interpreted, so its products run on the kernels too.
-    """
-    if fmt := marked_format(open_jaxpr(eqn.params["call_jaxpr"])[0]):
-        (values,) = bind(eqn, _floats(eqn, args))
-        return [args[-1].fake_quantized(values, fmt)]
-    avals = [var.aval for var in eqn.invars]
-
-    def differentiate(args: list[Any], inputs: Sequence[int], cotangents: dict[int, Any]) -> Any:
-        def vjp(args: list[Any], cotangents: dict[int, Any]) -> list[Any]:
-            def call(varied: dict[int, Any]) -> Any:
-                results = bind(eqn, [varied.get(i, arg) for i, arg in enumerate(args)])
-                return {i: results[i] for i in cotangents}, results
-
-            _, pull_back, results = jax.vjp(call, {i: args[i] for i in inputs}, has_aux=True)
-            return jax.tree.leaves(pull_back(cotangents)) if cotangents else results
-
-        jaxpr = jax.make_jaxpr(vjp)(avals, cotangents)
-        return _floats(eqn, evaluate(jaxpr, [*args, *jax.tree.leaves(cotangents)]))
-
-    @jax.custom_vjp
-    def call(args: list[Any]) -> list[Any]:
-        return _floats(eqn, evaluate(eqn.params["call_jaxpr"], args))
-
-    def forward(args: list[Any]) -> Any:
-        perturbed = [any(leaf.perturbed for leaf in jax.tree.leaves(arg)) for arg in args]
-        # A dictionary's keys are static, so they carry the positions to the backward pass.
-        inputs = dict.fromkeys(i for i, flag in enumerate(perturbed) if flag)
-        args = custom_vjp_primal_tree_values(args)
-        # Only the source is kept: `scan` might save a slice's whole stack at every step.
-        args = [a.with_source(a.source) if isinstance(a, Weight) else a for a in args]
-        return differentiate(args, list(inputs), {}), (args, inputs)
-
-    def backward(residuals: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-        args, inputs = residuals
-        nonzero = {i: g for i, g in enumerate(cotangents) if not isinstance(g, SymbolicZero)}
-        gradients: list[Any] = [None] * len(args)
-        if nonzero:
-            for i, g in zip(inputs, differentiate(args, list(inputs), nonzero), strict=True):
-                gradients[i] = jax.vjp(lambda a: values_of(a, "a custom rule"), args[i])[1](g)[0]
-        return (gradients,)
-
-    call.defvjp(forward, backward, symbolic_zeros=True)
-    return call(args)
-
-
 def _float_product(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> Any:
     """A model may itself call `dense` or `brgemm`, on what it takes for a float weight."""
     jaxpr = as_xla_operations(eqn)
@@ -337,6 +283,4 @@ RULES: dict[str, Callable[[Evaluate, JaxprEqn, list[Any]], Any]] = {
     "while": _while,
     "scan": _scan,
     "shard_map": _shard_map,
-    "custom_jvp_call": _custom_derivative,
-    "custom_vjp_call": _custom_derivative,
 }

@@ -39,6 +39,10 @@ class PackedWeight(Weight):
     source: QArray
     options: Options = static()
 
+    @property
+    def has_linear_products(self) -> bool:
+        return self.options.backward is None
+
     def structure(self) -> Structure:
         return Structure(stack_ndim(self.source), self.source.layout.grouped)
 

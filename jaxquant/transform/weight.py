@@ -114,6 +114,11 @@ class Weight(abc.ABC):
     def shape(self) -> Shape:
         return self.axes.shape
 
+    @property
+    def has_linear_products(self) -> bool:
+        """Whether JAX can transpose them. Those that `low_precision` rounds have a reverse rule."""
+        return False
+
     def values(self, use: str) -> jax.Array:
         """The float array that this stands for, for the operation named `use`."""
         values = self.source_values(use)
@@ -291,6 +296,10 @@ class FloatWeight(Weight):
 
 def values_of(value: Any, use: str) -> Any:
     return value.values(use) if isinstance(value, Weight) else value
+
+
+def has_linear_products(value: Any) -> bool:
+    return not isinstance(value, Weight) or value.has_linear_products
 
 
 def extend_index(index: jax.Array, sizes: Sequence[int]) -> jax.Array:

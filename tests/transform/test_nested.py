@@ -171,6 +171,12 @@ def test_custom_derivatives_inside_a_scan(custom, normal):
     quantize_and_check(fn, normal(2, 40, 40) / 6, normal(3, 40), kernels=1)
 
 
+def test_a_forward_rule_serves_forward_mode(normal):
+    q, x, direction = jq.quantize(normal(64, 6), "int4"), normal(3, 64), normal(3, 64)
+    _, tangent = jax.jvp(lambda x: jq.quantized(with_forward_rule)(x, q), (x,), (direction,))
+    assert_close(tangent, 3 * direction @ reference.decode(q))
+
+
 def test_a_custom_rule_with_integer_and_unused_results(normal):
     @jax.custom_vjp
     def routed(x, w):
