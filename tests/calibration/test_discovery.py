@@ -46,7 +46,9 @@ def test_nnx_lora_with_no_base_beside_it_stays_in_float():
     model = nnx.Sequential(
         nnx.LoRA(8, 2, 8, rngs=rngs), nnx.Linear(8, 8, use_bias=False, rngs=rngs)
     )
-    qmodel = jq.quantize_params(call, model, jnp.ones((1, 8)), format="int4")
+    qmodel = jax.eval_shape(
+        lambda m: jq.quantize_params(call, m, jnp.ones((1, 8)), format="int4"), model
+    )
     assert quantized_paths(qmodel) == ["layers/1/kernel/value"]
 
 

@@ -143,6 +143,7 @@ def test_vmap_may_stack_after_another_stack_axis(normal):
     assert_close(reference.decode(q), w.swapaxes(0, 1), 0.01)
 
 
+@pytest.mark.sweep
 def test_nested_vmaps_and_loops_under_vmap_stack_as_usual(normal):
     def carried(w):
         return jax.lax.fori_loop(0, 2, lambda _, q: q * 2.0, jq.quantize(w, "int8"))

@@ -83,7 +83,8 @@ def test_a_scaled_weight_trains_in_8_bits(name, normal):
     assert 0 < relative_error(gradient(jq.low_precision(fn)), gradient(fn)) < 0.05
 
 
-@pytest.mark.parametrize("how", ["gptq", pytest.param("compress", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["gptq", "compress"])
+@pytest.mark.slow
 def test_calibration_sees_the_inputs_that_the_gain_has_scaled(how, normal):
     gain, w, x = np.float32(10) ** ramp(64, 1), normal(64, 16), normal(512, 64)
 

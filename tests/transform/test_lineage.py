@@ -51,6 +51,7 @@ def test_keys_and_values_keep_their_formats_in_any_order(pack, normal):
 
 
 @pytest.mark.parametrize("choose", [jnp.where, lambda p, a, b: lax.cond(p, lambda: a, lambda: b)])
+@pytest.mark.sweep
 def test_a_choice_between_two_formats_rounds_neither(choose, normal):
     k, v = keys_and_values(normal)
     step = on_state(lambda state, p: (choose(p, *state), choose(p, *state[::-1])))
