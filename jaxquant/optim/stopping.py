@@ -45,7 +45,8 @@ def _lower(
 ) -> Any:
     """A program that is exported, or lowered for an absent device, has no host and goes on."""
     context = ctx.module_context
-    has_host = not context.lowering_parameters.for_export and context.get_backend(optional=True)
+    has_device = context.backend is not None and context.get_backend(optional=True) is not None
+    has_host = has_device and not context.lowering_parameters.for_export
 
     def checked(conditions: jax.Array) -> jax.Array:
         if fail is None or not has_host:
@@ -60,10 +61,13 @@ def _lower(
 def _lower_raise(ctx: Any, conditions: Any, *, messages: tuple[str, ...]) -> Any:
     """Every device raises. Under `jax.pure_callback` one would, and the rest would wait for it."""
     callback = functools.partial(_raise, messages=messages)
-    return mlir.emit_python_callback(
+    results, *_ = mlir.emit_python_callback(
         ctx, callback, None, [conditions], ctx.avals_in, ctx.avals_out,
         has_side_effect=False, returns_token=False,
-    )[0]  # fmt: skip
+    )  # fmt: skip
+    # JAX's wrapper only checks the results, and `serialize_executable` cannot pickle it.
+    ctx.module_context.host_callbacks[-1] = callback
+    return results
 
 
 def _lower_on_tpu(ctx: Any, conditions: Any, *, messages: tuple[str, ...]) -> Any:

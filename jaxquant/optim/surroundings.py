@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -18,9 +19,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters import partial_eval
 
 from jaxquant.optim import leaves
 from jaxquant.optim.stage import Stage
+
+# These trace a new function on every call, so what is inside it may use the values outside.
+_TRACES_ANEW = re.compile(
+    r"MultiSteps\.update(.*_skip_update)?|(apply_if_finite|conditionally_).*\.update(_fn)?|_step_if.*"
+)
 
 
 @dataclasses.dataclass
@@ -51,8 +58,6 @@ def surroundings_of(gradients: Any) -> Surroundings:
     """Those of the `update` that was given these gradients, which must be the caller."""
     found = Surroundings()
     for frame in _callers():
-        if frame.f_code is Stage.run.__code__:  # A trial run has no neighbours.
-            break
         found.averager = _AVERAGERS.get(frame.f_code, found.averager)
         if (read := _READERS.get(frame.f_code)) is None:
             continue
@@ -65,8 +70,16 @@ def surroundings_of(gradients: Any) -> Surroundings:
 
 
 def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
+    """Up to a stage's trial run, which has no neighbours, or a trace that JAX may use again."""
+    frame, traces, module = inspect.currentframe(), 0, ""
+    while frame is not None and frame.f_code is not Stage.run.__code__:
+        callee, module = module, frame.f_globals.get("__name__", "")
+        if module == partial_eval.trace_to_jaxpr_dynamic.__module__ != callee:
+            traces += 1
+        elif traces and module.startswith(("optax.", "jaxquant.")):
+            if traces > 1 or not _TRACES_ANEW.fullmatch(frame.f_code.co_qualname):
+                return
+            traces = 0
         yield frame
         frame = frame.f_back
 

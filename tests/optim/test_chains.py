@@ -2,46 +2,27 @@
 
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from flax.training.train_state import TrainState
 from optax.contrib import reduce_on_plateau
 
 from harness.reference import f64
 from jaxquant import optim
+from tests.optim.chains import (
+    START,
+    STOPPED,
+    assert_is_rounded,
+    nan_on_step_five,
+    scaled_sgd,
+    train,
+)
 from tests.optim.training import assert_same_bits, run, step
 
-STOPPED = (RuntimeError, ValueError)  # JAX reports an error in a compiled step as either.
-START = {"a": np.float32([1, -2, 0.5, 2**-7]), "b": np.float32([1, 3])}
 ONLY_B = {"a": False, "b": True}
 LABELS = {"a": "a", "b": "b"}
-
-
-def train(tx, dtype, steps=200, is_scaled=False, spoil=lambda grads, i: grads):
-    """Minimizes a loss whose gradient is 1/4 everywhere."""
-
-    def one_step(carry, i):
-        params, state = carry
-
-        def loss(params):
-            value = sum(leaf.astype("float32").sum() for leaf in params.values()) / 4
-            return optim.scale_loss(value, state) if is_scaled else value
-
-        return step(tx, params, state, spoil(jax.grad(loss)(params), i), value=1.0), None
-
-    tx, params = optax.with_extra_args_support(tx), optax.tree.cast(START, dtype)
-    return jax.lax.scan(one_step, (params, tx.init(params)), jnp.arange(steps))[0]
-
-
-def assert_is_rounded(got, want, spacings=0.51):
-    for name, leaf in got.items():
-        tolerance = spacings * float(jnp.finfo(leaf.dtype).eps)
-        np.testing.assert_allclose(f64(leaf), f64(want[name]), tolerance, 1e-5)
 
 
 def then(*later):
@@ -62,6 +43,7 @@ CHAINS = {
     "accumulated": lambda adam: optax.chain(optax.MultiSteps(adam, 2), TENTH),
     "in a guard": lambda adam: optim.guard(optax.chain(adam, TENTH)),
     "if finite": lambda adam: optax.apply_if_finite(optax.chain(adam, optax.scale(0.25)), 3),
+    "accumulated if finite": lambda adam: optax.apply_if_finite(optax.MultiSteps(adam, 2), 3),
     "identity": then(optax.identity(), optax.zero_nans()),
     "frozen": then(optax.freeze(ONLY_B)),
     "idle clipping": then(TENTH, optax.clip_by_global_norm(1.0)),
@@ -82,12 +64,14 @@ def test_later_stages_act_on_the_unrounded_step(name, dtype):
     assert_is_rounded(got, train(CHAINS[name](optax.adam(1e-3)), "float32")[0])
 
 
+@pytest.mark.slow
 def test_a_later_rate_under_stochastic_rounding():
     tx = optax.chain(optim.adam(1e-3, rounding="stochastic"), TENTH)
     got, _ = run(tx, jnp.ones(2000, jnp.bfloat16), jnp.ones((200, 2000), jnp.bfloat16))
     assert f64(got).mean() == pytest.approx(0.98, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_later_schedule_outside_jit():
     tx = optax.chain(optim.adam(2**-8), optax.scale_by_schedule(lambda count: count / 4))
     weight = jnp.ones((), jnp.bfloat16)
@@ -110,7 +94,7 @@ def test_a_later_stage_that_rounding_defeats_is_refused_and_the_way_out_works(la
     np.testing.assert_allclose(train(chain, "float32")[0]["a"], want["a"], atol=1e-5)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_schedule_free_is_refused_and_the_way_out_works():
     def wrapped(module):
         return optax.contrib.schedule_free(module.adam(1e-3, b1=0.0), 1e-3)
@@ -119,10 +103,6 @@ def test_schedule_free_is_refused_and_the_way_out_works():
         train(wrapped(optim), "bfloat16")
     got, _ = train(optim.keep_precision(wrapped(optim)), "bfloat16")
     assert_is_rounded(got, train(wrapped(optax), "float32")[0])
-
-
-def scaled_sgd(loss_scale="dynamic"):
-    return optim.guard(optim.keep_precision(optax.sgd(1e-2)), loss_scale=loss_scale)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +132,7 @@ def test_clipping_before_a_guard_that_scales_is_refused():
             train(tx, "float16", is_scaled=True)
 
 
+@pytest.mark.slow
 def test_clipping_inside_a_guard_or_before_one_without_a_scale():
     clip = optax.clip_by_global_norm(0.1)
     want, _ = train(optax.chain(clip, optax.sgd(1e-2)), "float32")
@@ -210,8 +191,13 @@ def test_a_transformation_that_cannot_be_traced_still_runs_outside_jit():
     np.testing.assert_array_equal(tx.update(weight, tx.init(weight), weight)[0], 0.25)
 
 
-def nan_on_step_five(grads, i):
-    return jax.tree.map(lambda g: jnp.where(i == 5, jnp.nan, g), grads)
+@pytest.mark.sweep
+def test_an_update_with_its_own_jit_keeps_nothing_of_its_caller():
+    adam = optim.adam(1e-3)
+    tx = optax.MultiSteps(optax.GradientTransformationExtraArgs(adam.init, jax.jit(adam.update)), 2)
+    weight = jnp.ones(())
+    for steps in (2, 4):
+        assert run(tx, weight, jnp.ones(steps))[0] == pytest.approx(1 - steps / 2 * 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +208,7 @@ def nan_on_step_five(grads, i):
         ("bfloat16", optim.keep_precision(optax.sgd(1e-3)), optax.sgd(1e-3)),
     ],
 )
+@pytest.mark.sweep
 def test_apply_if_finite_in_16_bits(dtype, ours, theirs):
     ours, theirs = (optax.apply_if_finite(tx, 3) for tx in (ours, theirs))
     got, state = train(ours, dtype, is_scaled=dtype == "float16", spoil=nan_on_step_five)
@@ -229,7 +216,7 @@ def test_apply_if_finite_in_16_bits(dtype, ours, theirs):
     assert state.total_notfinite == 1
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_other_conditional_wrappers_in_16_bits():
     def every_other(tx):
         return optax.conditionally_mask(tx, lambda count: count % 2 == 0)
@@ -238,38 +225,3 @@ def test_other_conditional_wrappers_in_16_bits():
     assert_is_rounded(train(every_other(optim.adam(1e-3)), "bfloat16")[0], want)
     tx = optax.conditionally_transform(optim.scale_by_adam(), lambda count: count > 0)
     assert_same_bits(train(tx, "bfloat16", 2)[0]["b"], jnp.bfloat16([2.25, 4.25]))
-
-
-@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox"])
-@pytest.mark.sweep
-def test_a_chain_in_each_frameworks_loop(framework):
-    tx = optax.apply_if_finite(optax.chain(optim.adam(2**-7), optax.scale(2**-3)), 3)
-    ones = functools.partial(jax.tree.map, jnp.ones_like)
-    if framework == "linen":
-        state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2, "bfloat16")}, tx=tx)
-        advance = jax.jit(lambda state: state.apply_gradients(grads=ones(state.params)))
-        for _ in range(8):
-            state = advance(state)
-        weight = state.params["w"]
-    elif framework == "nnx":
-        options = {"kernel_init": nnx.initializers.ones, "param_dtype": jnp.bfloat16}
-        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0), **options)
-        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        advance = nnx.jit(lambda model, optimizer: optimizer.update(model, ones(nnx.state(model))))
-        for _ in range(8):
-            advance(model, optimizer)
-        weight = model.kernel[...]
-    else:
-        model = {"w": jnp.ones(2, "bfloat16"), "activation": jnp.tanh, "count": jnp.int32(3)}
-
-        @eqx.filter_jit
-        def advance(model, state):
-            grads = eqx.filter_grad(lambda model: model["w"].sum())(model)
-            updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
-            return optim.apply_updates(model, updates), state
-
-        state = tx.init(eqx.filter(model, eqx.is_array))
-        for _ in range(8):
-            model, state = advance(model, state)
-        weight = model["w"]
-    np.testing.assert_array_equal(f64(weight), 1 - 2**-7)

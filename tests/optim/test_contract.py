@@ -252,3 +252,38 @@ def test_8_bit_moments_made_outside_jit_follow_partitioned_parameters(framework)
             state = nnx.Optimizer(model, tx, wrt=nnx.Param).opt_state
     codes = [a for a in jax.tree.leaves(state) if a.dtype == jnp.int8]
     assert [a.addressable_shards[0].data.shape for a in codes] == [(16, 128)] * 2
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox"])
+@pytest.mark.sweep
+def test_a_chain_in_each_frameworks_loop(framework):
+    tx = optax.apply_if_finite(optax.chain(optim.adam(2**-7), optax.scale(2**-3)), 3)
+    unit = functools.partial(jax.tree.map, jnp.ones_like)
+    if framework == "linen":
+        state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2, "bfloat16")}, tx=tx)
+        advance = jax.jit(lambda state: state.apply_gradients(grads=unit(state.params)))
+        for _ in range(8):
+            state = advance(state)
+        weight = state.params["w"]
+    elif framework == "nnx":
+        options = {"kernel_init": nnx.initializers.ones, "param_dtype": jnp.bfloat16}
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0), **options)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        advance = nnx.jit(lambda model, optimizer: optimizer.update(model, unit(nnx.state(model))))
+        for _ in range(8):
+            advance(model, optimizer)
+        weight = model.kernel[...]
+    else:
+        model = {"w": jnp.ones(2, "bfloat16"), "activation": jnp.tanh, "count": jnp.int32(3)}
+
+        @eqx.filter_jit
+        def advance(model, state):
+            grads = eqx.filter_grad(lambda model: model["w"].sum())(model)
+            updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
+            return optim.apply_updates(model, updates), state
+
+        state = tx.init(eqx.filter(model, eqx.is_array))
+        for _ in range(8):
+            model, state = advance(model, state)
+        weight = model["w"]
+    np.testing.assert_array_equal(f64(weight), 1 - 2**-7)

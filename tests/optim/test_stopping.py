@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import serialize_executable
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxquant import optim
-from tests.optim.test_chains import STOPPED, assert_is_rounded, nan_on_step_five, scaled_sgd, train
+from tests.optim.chains import STOPPED, assert_is_rounded, nan_on_step_five, scaled_sgd, train
 from tests.optim.training import run, step
 
 
@@ -36,6 +37,7 @@ def test_99_bad_steps_are_skipped_and_100_stop_the_run():
         train_on(np.r_[bad, np.nan, bad].astype(np.float32)).block_until_ready()
 
 
+@pytest.mark.slow
 def test_it_stops_outside_jit():
     tx, weight = optim.guard(optax.sgd(1)), jnp.ones(())
     state = tx.init(weight)
@@ -45,7 +47,7 @@ def test_it_stops_outside_jit():
     assert optim.metrics(state)["skipped_steps"] == 99
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_scale_that_is_still_falling_is_given_time():
     tx = scaled_sgd(optim.DynamicScale(backoff_factor=0.95))
     _, state = finished(tx, "float16", 160, is_scaled=True, spoil=nan_until(150))
@@ -62,7 +64,7 @@ def test_multi_steps_around_a_guard_stops_at_a_bad_batch_and_inside_one_goes_on(
     assert_is_rounded(got, train(optax.adam(1e-3), "float32", 10)[0])
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_wrappers_that_hide_overflows_from_a_dynamic_scale():
     skipping = functools.partial(optax.MultiSteps, should_skip_update_fn=optax.skip_not_finite)
     with pytest.raises(ValueError, match="hides overflows from a dynamic loss scale"):
@@ -77,12 +79,13 @@ def test_wrappers_that_hide_overflows_from_a_dynamic_scale():
 
 
 @pytest.mark.parametrize("loss_scale", ["dynamic", 2.0**15])
+@pytest.mark.sweep
 def test_a_loss_that_is_never_scaled_stops_the_run(loss_scale):
     with stops(r"do not follow the loss scale.*scale_loss\(loss, state\)"):
         finished(scaled_sgd(loss_scale), "float16", 20)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_clipping_by_hand_before_update_stops_the_run():
     def clip(grads, i):
         return jax.tree.map(lambda g: g.clip(-1, 1), grads)
@@ -92,6 +95,7 @@ def test_clipping_by_hand_before_update_stops_the_run():
 
 
 @pytest.mark.parametrize("loss_scale", ["dynamic", 2.0**15])
+@pytest.mark.sweep
 def test_tiny_and_erratic_gradients_of_a_scaled_loss_take_every_step(loss_scale):
     rng, tx = np.random.default_rng(0), optim.guard(optax.sgd(1.0), loss_scale=loss_scale)
     sizes = 1e-6 * np.exp(rng.normal(0, 2, (200, 1500))).astype(np.float32)
@@ -129,9 +133,12 @@ def test_every_device_stops(how):
         train_on(weight, weight.at[3].set(jnp.inf)).block_until_ready()
 
 
-def test_a_step_still_exports_and_lowers_for_other_devices():
+def test_a_step_exports_serializes_and_lowers_for_other_devices():
     tx, weight = optim.adam(0.25), jnp.ones(2)
     train_on = jax.jit(lambda g: step(tx, weight, tx.init(weight), g)[0])
     exported = jax.export.export(train_on)(weight)
     np.testing.assert_allclose(exported.call(weight), 0.75, rtol=1e-4)
+    stored = serialize_executable.serialize(train_on.lower(weight).compile())
+    loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=[weight.device])
+    np.testing.assert_allclose(loaded(weight), 0.75, rtol=1e-4)
     assert "callback" not in train_on.trace(weight).lower(lowering_platforms=("cuda",)).as_text()
