@@ -47,7 +47,8 @@ def _losses(w: jax.Array, q: QArray) -> tuple[jax.Array, jax.Array]:
     wanted, stored = _absmax_scales(rows, q)
     matrix = tuple(range(stack_ndim(q), wanted.ndim))
     is_used = wanted > 0
-    coarse, used = ((is_used & a).sum(matrix) for a in (stored > _TOO_COARSE * wanted, True))
+    coarse = (is_used & (stored > _TOO_COARSE * wanted)).sum(matrix, jnp.float32)
+    used = is_used.sum(matrix, jnp.float32)
     # One outlier can outweigh all the other groups in the sums, so the groups are counted too.
     is_lost = jnp.where(is_used, stored, 0).sum(matrix) > _TOO_COARSE * wanted.sum(matrix)
     return overflows, (is_lost | (coarse > _MOST_COARSE_GROUPS * used)).any()
