@@ -115,7 +115,7 @@ def test_only_linear_layers_are_rounded(tmp_path, output, run, normal):
 def test_a_tree_of_our_own_has_its_matrices_rounded(tmp_path, output, run, normal):
     w = normal(4, 64)
     jq.save(file := tmp_path / "tree.safetensors", {"up": {"kernel": w, "bias": w}, "down": w})
-    assert "Only jaxquant" in run("quantize", file, output, "--format", "int8")
+    assert "Only jaxquant opens" in run("quantize", file, output, "--format", "int8")
     weights = jq.io.load_pretrained(output)
     assert [n for n, w in weights.items() if isinstance(w, jq.QArray)] == ["down", "up/kernel"]
 

@@ -96,7 +96,7 @@ def _what_opens(model: source.Model, why_own: str | None) -> str:
     is_whole = is_whole or any((model.path / name).exists() for name in usual)
     if is_whole and architectures.support(model.settings):
         return "It is a compressed-tensors checkpoint, which transformers opens too."
-    return "It is a compressed-tensors checkpoint. Only jaxquant is known to open this model."
+    return "It is a compressed-tensors checkpoint. Other programs are untested on this model."
 
 
 def compress(model: source.Model, output: Path, bits: float, calibration: Path | None) -> str:

@@ -52,7 +52,8 @@ def weight_kinds(shapes: Mapping[str, Shape]) -> dict[str, str]:
     experts = _expert_counts(shapes)
 
     def kind(name: str) -> str:
-        if is_pytorch and not name.endswith(".weight"):
+        # transformers loses the codes of a layer whose own name ends in "weight".
+        if is_pytorch and (not name.endswith(".weight") or "weight." in name):
             return "other"
         layer = re.sub(r"(\.(weight|kernel|w))?(\.value)?$", "", name.replace("/", "."), count=1)
         if is_embedding(layer):

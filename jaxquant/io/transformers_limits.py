@@ -39,6 +39,9 @@ def why_not_compressed_tensors(types: Types, config: Mapping[str, Any]) -> str |
     for name, (shape, fmt) in quantized.items():
         if reason := why_not_writable(name, shape, fmt):
             return f"at {name!r}: {reason}"
+    for name in types:
+        if (weight := name.rpartition(".weight_")[0] + ".weight") in quantized:
+            return f"{name!r} would be taken for a part of the quantized {weight!r}"
     return _why_not_these_experts(types) or _why_not_this_architecture(types, config)
 
 
@@ -65,11 +68,11 @@ def _why_not_these_experts(types: Types) -> str | None:
 def _why_not_this_architecture(types: Types, config: Mapping[str, Any]) -> str | None:
     kind, support = config.get("model_type"), architectures.support(config)
     if support is not None:
-        subject = f"transformers opens {kind!r}"
+        subject = f"transformers is known to open this {kind!r}"
     elif kind is None or "auto_map" in config:
         return None  # transformers renames and joins weights only for the classes that it has.
     else:
-        subject = f"transformers is untested on this {kind!r}, and is likely to open it"
+        subject = f"transformers is untested on this {kind!r}, and can be expected to open it"
         support = Support.ONE_PLAIN_FORMAT
 
     formats = [fmt for fmt in layers_by_format(types) if fmt]

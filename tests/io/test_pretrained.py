@@ -357,6 +357,7 @@ def test_int8_groups_are_cut_to_divide_every_row_and_keep_their_values(tmp_path,
         ("qwen3_moe", {"experts.0.up": None, "q": "int8"}, "every expert to be quantized"),
         ("llama4", {"q": "int8"}, "only in floats"),
         ("t5", {"q": "int8", "k": "int4"}, "only in one format"),
+        ("molmo2", {"q": "int8"}, "only in floats"),
         ("new", {"q": "nvfp4"}, "untested.*integers with no offset"),
     ],
 )

@@ -1,26 +1,30 @@
 """Whatever is said to open in transformers does, and gives the logits of the weights we wrote."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 import transformers
+from transformers import conversion_mapping
+from transformers.core_model_loading import WeightConverter
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import jaxquant as jq
 from harness.reference import assert_close, decode
 from jaxquant import cli
 from jaxquant.io import architectures, names
-from jaxquant.io.architectures import ARCHITECTURES, PARTS, Support
+from jaxquant.io.architectures import ARCHITECTURES, PARTS, REARRANGED, Support
 from tests.peers import tiny_architectures as tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 CLAIM = "transformers opens too"
 # These are in every sample. Each breaks a different assumption about names or classes.
-USUAL = """bert cohere deepseek_v3 falcon gemma3 gpt2 gpt_neox gpt_oss llama llama4 llava mamba
-    mixtral qwen2_5_vl qwen3_moe t5 vit whisper""".split()
+USUAL = ("cohere", "falcon", "gpt2", "gpt_oss", "llama4", "llava", "mamba", "qwen3_moe", "t5")
 KINDS = [
     pytest.param(kind, marks=() if kind in USUAL else pytest.mark.sweep) for kind in ARCHITECTURES
 ]
@@ -140,7 +144,7 @@ def test_each_architecture_opens_or_is_refused(kind, trial):
     for check in (check_plain, check_one_format, check_mixed)[:support]:
         check(trial)
     if support < Support.MIXED_FORMATS:
-        with pytest.raises(ValueError, match=r"transformers opens|transposed"):
+        with pytest.raises(ValueError, match=r"is known to open|transposed"):
             trial.save(MIXED)
 
 
@@ -150,6 +154,33 @@ def test_each_part_that_is_listed_is_in_an_architecture_of_that_support():
         for part in set(architectures.part_types(tiny.settings(kind))) - ARCHITECTURES.keys():
             found[part] = max(found.get(part, support), support)
     assert {part: support for part, support in found.items() if support} == PARTS
+
+
+def rearranged_kinds():
+    """The model types for which transformers does more to a weight than rename it or stack it."""
+
+    def rearranges(step):
+        sources, targets = step.source_patterns, step.target_patterns
+        if isinstance(step, WeightConverter):
+            return not all(re.search(r"experts\.\*\.\w+\.weight$", name) for name in sources)
+        is_kept = all(name.endswith("weight") for name in (*sources, *targets))
+        return "weight" in sources[0] and not is_kept
+
+    # A key is a model type, or a class, which counts for every model type of its package.
+    package_of = {
+        name: file.parent.name
+        for file in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+        for name in re.findall(r"^class (\w+)", file.read_text("utf-8"), re.M)
+    }
+    conversions = conversion_mapping._build_checkpoint_conversion_mapping()
+    keys = {key for key, steps in conversions.items() if any(map(rearranges, steps))}
+    packages = {package_of[key] for key in keys & package_of.keys()}
+    kinds = transformers.CONFIG_MAPPING.keys()
+    return {kind for kind in kinds if kind in keys or model_type_to_module_name(kind) in packages}
+
+
+def test_each_untested_architecture_that_transformers_rearranges_is_listed():
+    assert rearranged_kinds() - ARCHITECTURES.keys() - PARTS.keys() == REARRANGED.keys()
 
 
 @pytest.mark.sweep
