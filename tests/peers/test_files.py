@@ -3,6 +3,7 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import peft
 import pytest
@@ -59,6 +60,8 @@ def test_transformers_reads_the_values_that_we_write(formats, tmp_path):
     # The library decodes these in bfloat16, which the model must then have.
     is_rounded = formats[0].element in ("mxfp4", "mxfp8", "nvfp4")
     got = writers.logits(model.bfloat16() if is_rounded else model)
+    if formats[0].scale_dtype == jnp.bfloat16:  # It decodes in the dtype of the scales.
+        weights |= {name: decode(weights[name]).astype(jnp.bfloat16) for name in names}
     want = writers.logits(with_values(writers.tiny(), weights))
     assert_close(got, want, 3e-2 if is_rounded else 1e-5)
 
