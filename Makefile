@@ -23,7 +23,7 @@ TRAINING_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_agai
     test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
-.PHONY: lint bench notebooks compile compile-gpu compile-tpu gpu-check
+.PHONY: test-transformers lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
@@ -63,6 +63,10 @@ test-peers:
 	$(MAKE) $(VENV)-peers/installed-peers VENV=$(VENV)-peers
 	$(VENV)-peers/bin/pip install -q --no-deps autoawq
 	$(VENV)-peers/bin/python -m pytest -q -m slow tests/peers $(ARGS)
+
+# transformers must not look for kernels or models on the hub.
+test-transformers: $(VENV)/installed-test-transformers
+	HF_HUB_OFFLINE=1 $(QUICK) $(BIN)/python -m pytest -q -m slow tests/peers/test_transformers.py $(ARGS)
 
 # Runs the native kernel's tests on a copy of the package whose kernel has the sanitizers. Needs GCC.
 test-asan: $(VENV)/installed-test
