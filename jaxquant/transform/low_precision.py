@@ -90,7 +90,7 @@ class LowPrecision:
             raise ValueError(
                 "low_precision found no product with a weight. The weights must be float leaves of "
                 "the first argument, with two or more axes, that reach a matrix product or a "
-                "convolution with no arithmetic on the way."
+                "convolution with no arithmetic but scaling on the way."
                 + (" `where` may have left them all out." if self.where else "")
             )
         return traced.rebuild_result(evaluate(program, jax.tree.leaves(traced.arrays)))

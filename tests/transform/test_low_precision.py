@@ -276,7 +276,7 @@ def test_explain_says_what_runs(model, native):
         (mlp, {"backward": jnp.int8}, "backward=.* is not allowed"),
         (mlp, {"forward": None, "backward": None}, "nothing would be rounded"),
         (mlp, {"where": lambda path, w: False}, "no product with a weight.*`where` may"),
-        (lambda params, x: x @ (2 * params["up"]), {}, "no product with a weight"),
+        (lambda params, x: x @ jnp.tanh(params["up"]), {}, "no product with a weight"),
     ],
 )
 def test_bad_uses_are_named(fn, options, message, model):
