@@ -1,5 +1,6 @@
 """Checks that a `QArray`'s leaves agree, since unflattening a pytree cannot."""
 
+import dataclasses
 import math
 
 import jax
@@ -25,6 +26,10 @@ _SHARD_MAP_ADVICE = (
 def validate(q: QArray) -> None:
     """Raises if the leaves were sliced, stacked or cast in a way that no longer fits the format."""
     if problem := inconsistency(q):
+        per_channel = dataclasses.replace(q.format, group_size="channel")
+        if not inconsistency(dataclasses.replace(q, format=per_channel)):
+            # A checkpointer restores leaves into whatever format its template has.
+            problem += f". If they come from a checkpoint, restore it as {per_channel}"
         raise ValueError(
             f"The leaves of this QArray do not belong together: {problem}. When mapping over a "
             "tree, pass `is_leaf=lambda a: isinstance(a, jaxquant.QArray)` to keep each one whole."

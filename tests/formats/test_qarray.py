@@ -152,3 +152,17 @@ def test_nested_vmaps_and_loops_under_vmap_stack_as_usual(normal):
     assert_close(reference.decode(jax.vmap(jax.vmap(carried))(w)), 4 * w, 0.01)
     with pytest.raises(ValueError, match="leave out_axes at 0"):
         jax.vmap(jax.vmap(carried, out_axes=1))(w)
+
+
+def test_a_checkpoint_with_one_scale_a_channel_names_the_format_that_opens_it(tmp_path, normal):
+    w, per_channel = normal(256, 8), Format("int8", group_size="channel")
+    saved = jq.quantize(w, per_channel)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step", {"w": saved})
+        wrong, right = (
+            checkpointer.restore(tmp_path / "step", {"w": jq.zeros_like(w, fmt)})["w"]
+            for fmt in ("int8", per_channel)
+        )
+    with pytest.raises(ValueError, match="restore it as Format.'int8', group_size='channel'"):
+        jq.dequantize(wrong)
+    assert_close(jq.dequantize(right), reference.decode(saved))
