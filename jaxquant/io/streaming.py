@@ -1,5 +1,6 @@
 """Quantizes a tensor along its last axis while it is read, a few rows at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -27,21 +28,37 @@ _PIECE_WEIGHTS = 1 << 21
 
 
 def read_quantized(w: Tensor | Unread, fmt: Format, method: Method) -> QArray:
+    q = _quantized(w, fmt, method)
+    if not jnp.isfinite(decode_scales(q)).all():  # They mark each group that was not finite.
+        raise ValueError(
+            "it holds NaN or infinity, which would spoil the weights that share its scale. Start "
+            "from a checkpoint whose weights are all finite, or have `format` return None for it."
+        )
+    return q
+
+
+def _quantized(w: Tensor | Unread, fmt: Format, method: Method) -> QArray:
     options: dict[str, Any] = {"format": fmt, "axis": -1}
     types = jax.eval_shape(lambda: zeros_like(jax.ShapeDtypeStruct(w.shape, w.dtype), **options))
     if isinstance(w, Tensor) and w.checksum is None:  # A checksum is that of the whole tensor.
         if not why_rows_share(types):
-            matrix = w.view((math.prod(w.shape[:-1]), w.shape[-1]), w.dtype)
-
-            def convert(start: int, stop: int) -> list[Any]:
-                rows = matrix.rows(start, stop).read()
-                return jax.tree.leaves(quantize(rows, **options, method=method))
-
-            leaves = jax.device_put(by_rows(w.shape, convert, _PIECE_WEIGHTS))
-            return jax.tree.unflatten(jax.tree.structure(types), leaves)
+            # A piece of dead rows has scales too small to store. Only the whole can be judged.
+            with contextlib.suppress(ValueError):
+                leaves = _leaves_by_rows(w, fmt, method)
+                return jax.tree.unflatten(jax.tree.structure(types), leaves)
         if method == "absmax" and not fmt.rotate and len(w.shape) == 2:
             return _in_two_passes(w, fmt)
     return jax.block_until_ready(quantize(w.load(), **options, method=method))
+
+
+def _leaves_by_rows(w: Tensor, fmt: Format, method: Method) -> list[jax.Array]:
+    matrix = w.view((math.prod(w.shape[:-1]), w.shape[-1]), w.dtype)
+
+    def convert(start: int, stop: int) -> list[Any]:
+        rows = matrix.rows(start, stop).read()
+        return jax.tree.leaves(quantize(rows, fmt, axis=-1, method=method))
+
+    return jax.device_put(by_rows(w.shape, convert, _PIECE_WEIGHTS))
 
 
 def _in_two_passes(w: Tensor, fmt: Format) -> QArray:

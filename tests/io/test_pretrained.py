@@ -234,12 +234,12 @@ def test_quantizing_while_reading(fmt, tmp_path, normal, monkeypatch):
     )
 
 
-def test_a_nan_survives_quantizing_in_two_passes(tmp_path, normal):
+def test_a_nan_is_found_when_quantizing_in_two_passes(tmp_path, normal):
     w = normal(4, 128)
     w[2, 70] = np.nan
     write(tmp_path, {"w": w})
-    q = io.load_pretrained(tmp_path, format=jq.Format("int8", group_size="tensor"))["w"]
-    assert np.isnan(decode(q)[2, 70])
+    with pytest.raises(ValueError, match="at 'w': it holds NaN or infinity"):
+        io.load_pretrained(tmp_path, format=lambda *_: jq.Format("int8", group_size="tensor"))
 
 
 def test_the_search_and_options_that_do_nothing(tmp_path, normal):
