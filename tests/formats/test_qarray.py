@@ -154,6 +154,7 @@ def test_nested_vmaps_and_loops_under_vmap_stack_as_usual(normal):
         jax.vmap(jax.vmap(carried, out_axes=1))(w)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_a_checkpoint_with_one_scale_a_channel_names_the_format_that_opens_it(tmp_path, normal):
     w, per_channel = normal(256, 8), Format("int8", group_size="channel")
     saved = jq.quantize(w, per_channel)
