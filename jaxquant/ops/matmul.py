@@ -40,7 +40,7 @@ def matmul(
     Args:
       x: `[..., M, K]` or `[K]`, in float32, bfloat16 or float16.
       q: `[..., K, N]` or `[K]`.
-      compute: `"int8"` also rounds `x` to bytes, in short spans, and multiplies integers. The groups
+      compute: `"int8"` also rounds `x` to bytes, in spans, and multiplies integers. The groups
         of `q` must then run along `K`.
       backend: `"auto"`, `"jnp"`, `"native"`, `"pallas_gpu"` or `"pallas_tpu"`. One asked for by
         name either runs or raises.

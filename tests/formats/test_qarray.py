@@ -164,6 +164,6 @@ def test_a_checkpoint_with_one_scale_a_channel_names_the_format_that_opens_it(tm
             checkpointer.restore(tmp_path / "step", {"w": jq.zeros_like(w, fmt)})["w"]
             for fmt in ("int8", per_channel)
         )
-    with pytest.raises(ValueError, match="restore it as Format.'int8', group_size='channel'"):
+    with pytest.raises(ValueError, match=r"restore it as Format\('int8', group_size='channel'"):
         jq.dequantize(wrong)
     assert_close(jq.dequantize(right), reference.decode(saved))
