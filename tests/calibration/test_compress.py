@@ -139,7 +139,7 @@ def test_the_devices_kernels_take_every_format_that_it_may_choose(device, native
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 576), (576, 256)))
     for fmt in formats_with_kernels():
         q = jax.eval_shape(functools.partial(jq.quantize, format=fmt), w)
-        assert jq.explain(x, q, compute="int8").startswith(kernel)
+        assert jq.explain(x, q, compute="int8", backend=kernel).startswith(kernel)
 
 
 def test_on_a_cpu_it_takes_the_widths_between_and_below(layers, inputs, native):

@@ -101,7 +101,7 @@ def test_int4_takes_half_a_byte_a_weight():
 @pytest.mark.parametrize("scale_dtype", [jnp.float32, jnp.float16])
 def test_small_16_bit_weights_keep_their_accuracy(dtype, scale_dtype, normal):
     w = (0.02 * normal(2048, 64)).astype(dtype)
-    got = round_trip(w, Format("int8", scale_dtype=scale_dtype))
+    got = round_trip(w, Format("int8", group_size="channel", scale_dtype=scale_dtype))
     assert got.dtype == dtype
     assert 0.007 < relative_error(got, w) < 0.0095
 

@@ -64,7 +64,7 @@ def largest_gather(compiled):
         (((256, 8),), P("model"), P(None, "model"), P(None, "model")),
         (((256, 8),), P(), P(None, None), P(None, None)),
         (((512, 3),), P(("data", "model")), P(None, ("data", "model")), P(None, ("data", "model"))),
-        (((256, 8), "int8"), P("model", "data"), P("data", "model"), P("data", None)),
+        (((256, 8), FORMATS[9]), P("model", "data"), P("data", "model"), P("data", None)),
         (((256, 8), FORMATS[4]), P("model", "data"), P("data", "model"), P(None, None)),
         (((1152, 8), WIDE_GROUPS), P("model", "data"), P("data", "model"), P("data", None)),
         # Two groups and two devices, but the groups hold 128 and 64 weights.

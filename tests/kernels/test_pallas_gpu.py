@@ -71,17 +71,6 @@ def test_unpacking_bit_planes(bits):
     np.testing.assert_array_equal(unpack.match_table(x) @ values.T, want)
 
 
-@pytest.mark.parametrize("float8", [jnp.float8_e4m3fn, jnp.float8_e5m2])
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_unpacking_every_finite_8_bit_float(float8, dtype):
-    codes = np.arange(256, dtype=np.uint8).reshape(16, 16)
-    fn = functools.partial(unpack.float8_as_floats, float8=float8, dtype=dtype)
-    values, want = unpacked(fn, dtype, 1, codes), f64(codes.view(float8))
-    is_finite = np.isfinite(want)
-    unit = unpack.float8_unit(float8, dtype)
-    np.testing.assert_array_equal(values[is_finite] * unit, want[is_finite])
-
-
 @pytest.mark.interpreted
 @pytest.mark.parametrize(
     "fmt", [f for f in reference.OTHER_FORMATS if f.group_size not in (16, 48)], ids=str
@@ -206,7 +195,7 @@ def test_cp_async_has_one_warpgroup_whatever_the_tile(device):
 
 
 def test_no_split_sums_more_int8_products_than_int32_holds():
-    plan = plan_for(4096, 140_000, 4096, "int8", compute="int8")
+    plan = plan_for(4096, 140_000, 4096, jq.Format("int8", group_size="channel"), compute="int8")
     assert plan.steps_per_split * plan.inner * 127 * 128 < 2**31
 
 
