@@ -58,7 +58,7 @@ def test_a_scale_that_is_still_falling_is_given_time():
 
 def test_multi_steps_around_a_guard_stops_at_a_bad_batch_and_inside_one_goes_on():
     with stops(r"MultiSteps.*never clears.*accumulate_steps"):
-        finished(optax.MultiSteps(optim.adam(1e-3), 4), "bfloat16", 8, spoil=nan_on_step_five)
+        finished(optax.MultiSteps(optim.adam(1e-3), 4), "bfloat16", 9, spoil=nan_on_step_five)
     inside = optim.guard(optax.MultiSteps(optim.adam(1e-3), 4))
     got, _ = finished(inside, "bfloat16", 41, spoil=nan_on_step_five)
     assert_is_rounded(got, train(optax.adam(1e-3), "float32", 10)[0])
