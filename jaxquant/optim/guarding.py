@@ -106,8 +106,10 @@ def guard(
         squares = squared_norm(list(used.values()), axis_name, 1.0 if scale is None else scale)
         norm, before = jnp.sqrt(squares), Progress.unpack(state.good_steps)
         next_scale, progress, stopped = advanced(rule, scale, before, state.grad_norm, norm)
-        for accumulator in around.accumulators:
-            stopped |= _stop_if_spoiled(accumulator, used, squares, axis_name)
+        if around.accumulators:
+            # `MultiSteps` clears its sum by multiplying it by zero, which leaves NaN after a bad
+            # step. To look at the sum itself would make XLA copy it on every call.
+            stopped |= stop_if({_SPOILED: (before.bad_steps > 0) & jnp.isnan(squares)})
         is_good = jnp.isfinite(squares) & ~stopped
         if isinstance(inner, skipping.Skipping):
             extra |= {skipping.IS_GOOD: is_good, skipping.SQUARED_NORM: squares}
@@ -130,19 +132,6 @@ def _checked_rule(loss_scale: LossScale) -> Any:
             "loss_scale", loss_scale, (f"None, 'dynamic', a DynamicScale or {SCALE[0]}", SCALE[1])
         )
     return loss_scale
-
-
-def _stop_if_spoiled(
-    accumulator: optax.MultiStepsState, used: Any, squares: jax.Array, axis_name: Hashable | None
-) -> jax.Array:
-    """`MultiSteps` clears its sum by multiplying it by zero, so a NaN in it stays for good."""
-    sums = [a for path, a in leaves.floats_by_path(accumulator.acc_grads).items() if path in used]
-    zero = jnp.zeros_like(squares)
-
-    def nan_if_spoiled() -> jax.Array:
-        return zero + squared_norm([a - a for a in sums], axis_name)
-
-    return stop_if({_SPOILED: lax.cond(jnp.isfinite(squares), lambda: zero, nan_if_spoiled) != 0})
 
 
 def _step_if(is_good: jax.Array, step: Callable[[], Any], state: Any) -> tuple[Any, Any]:

@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxquant.kernels.native import library
+
 stop_p = Primitive("jaxquant_stop")
 _raise_p = Primitive("jaxquant_raise")
 
@@ -70,6 +72,22 @@ def _lower_raise(ctx: Any, conditions: Any, *, messages: tuple[str, ...]) -> Any
     return results
 
 
+def _lower_on_cpu(ctx: Any, conditions: Any, *, messages: tuple[str, ...]) -> Any:
+    """A program that may call Python runs in the caller's thread, which makes every step slower."""
+
+    def stop(message: str, conditions: jax.Array) -> jax.Array:
+        call = jax.ffi.ffi_call(library.STOP_TARGET, jax.typeof(conditions))
+        return call(conditions, message=message)
+
+    def fail(conditions: jax.Array, messages: tuple[str, ...]) -> jax.Array:
+        first = conditions.reshape(len(messages), -1).any(1).argmax()
+        return lax.switch(first, [functools.partial(stop, text) for text in messages], conditions)
+
+    return _lower(
+        ctx, conditions, messages=messages, fail=_raise_p.bind if library.load_failure() else fail
+    )
+
+
 def _lower_on_tpu(ctx: Any, conditions: Any, *, messages: tuple[str, ...]) -> Any:
     """A TPU needs JAX's own callback, which refuses a `shard_map` over only some mesh axes."""
 
@@ -88,7 +106,5 @@ batching.primitive_batchers[stop_p] = _batch
 mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)
 mlir.register_lowering(stop_p, functools.partial(_lower, fail=None))
 mlir.register_lowering(stop_p, _lower_on_tpu, "tpu", cacheable=False)
-for _platform in ("cpu", "gpu"):
-    mlir.register_lowering(
-        stop_p, functools.partial(_lower, fail=_raise_p.bind), _platform, cacheable=False
-    )
+mlir.register_lowering(stop_p, _lower_on_cpu, "cpu", cacheable=False)
+mlir.register_lowering(stop_p, functools.partial(_lower, fail=_raise_p.bind), "gpu", cacheable=False)

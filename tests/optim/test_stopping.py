@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxquant import optim
+from jaxquant.kernels.native import library
 from tests.optim.chains import STOPPED, assert_is_rounded, nan_on_step_five, scaled_sgd, train
 from tests.optim.training import run, step
 
@@ -142,3 +143,23 @@ def test_a_step_exports_serializes_and_lowers_for_other_devices():
     loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=[weight.device])
     np.testing.assert_allclose(loaded(weight), 0.75, rtol=1e-4)
     assert "callback" not in train_on.trace(weight).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def lowered_100_steps():
+    tx, weight = optim.adam(0.25), jnp.ones(2)
+    return jax.jit(lambda g: run(tx, weight, jnp.broadcast_to(g, (100, 2)))[0]).lower(weight)
+
+
+def test_a_stored_step_stops_too(native):
+    stored = serialize_executable.serialize(lowered_100_steps().compile())
+    loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=jax.devices()[:1])
+    with stops("100 steps in a row"):
+        loaded(jnp.full(2, jnp.nan, jnp.float32)).block_until_ready()
+
+
+def test_it_stops_without_the_native_library(monkeypatch):
+    monkeypatch.setattr(library, "load_failure", lambda: "it was not built")
+    lowered = lowered_100_steps()
+    assert library.STOP_TARGET not in lowered.as_text()
+    with stops("100 steps in a row"):
+        lowered.compile()(jnp.full(2, jnp.nan, jnp.float32)).block_until_ready()

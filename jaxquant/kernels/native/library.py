@@ -9,11 +9,13 @@ import jax
 
 TARGET = "jaxquant_matmul"
 ADAM_TARGET, ROUND_TARGET, SQUARES_TARGET = "jaxquant_adam", "jaxquant_round", "jaxquant_squares"
+STOP_TARGET = "jaxquant_stop"
 _SYMBOLS = {
     TARGET: "JaxquantMatmul",
     ADAM_TARGET: "JaxquantAdam",
     ROUND_TARGET: "JaxquantRound",
     SQUARES_TARGET: "JaxquantSquares",
+    STOP_TARGET: "JaxquantStop",
 }
 INSTRUCTIONS = (None, "AVX2", "AVX-512", "AVX-512 VNNI", "NEON")  # As in instructions.h.
 
