@@ -37,7 +37,7 @@ class Recipe:
 
 
 RECIPES = [
-    Recipe("int8", "int8"),
+    Recipe("int8 per channel", jq.Format("int8", group_size="channel")),
     Recipe("FP8 E4M3", "fp8_e4m3"),
     Recipe("int5", INT5, "search"),
     Recipe("NVFP4", "nvfp4", "search"),

@@ -50,7 +50,7 @@ def language_model(name: str, load: Any, logits: Any, scored: Path) -> tuple[Any
 
 
 def main(scored: Path, images: Path) -> None:
-    print("| Model | `int8` | In float compute | Per channel | In float compute |")
+    print("| KL | int8, int8 compute | Float compute | Per channel, int8 compute | Float compute |")
     print("| --- " * 5 + "|")
     smol = language_model("HuggingFaceTB/SmolLM2-135M", checkpoint.load, llama.logits, scored)
     print_row("SmolLM2-135M", *smol)

@@ -22,7 +22,7 @@ VARIANTS = {
     "int4, int8 compute": (jq.Format("int4"), "int8"),
     "int4, float compute": (jq.Format("int4"), None),
     "double-quantized NF4, int8 compute": (jq.Format("nf4", double_quant=True), "int8"),
-    "int8, int8 compute": (jq.Format("int8"), "int8"),
+    "int8 per channel, int8 compute": (jq.Format("int8", group_size="channel"), "int8"),
 }
 
 

@@ -107,4 +107,6 @@ mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)
 mlir.register_lowering(stop_p, functools.partial(_lower, fail=None))
 mlir.register_lowering(stop_p, _lower_on_tpu, "tpu", cacheable=False)
 mlir.register_lowering(stop_p, _lower_on_cpu, "cpu", cacheable=False)
-mlir.register_lowering(stop_p, functools.partial(_lower, fail=_raise_p.bind), "gpu", cacheable=False)
+mlir.register_lowering(
+    stop_p, functools.partial(_lower, fail=_raise_p.bind), "gpu", cacheable=False
+)
