@@ -195,11 +195,11 @@ def test_16_bit_activations_are_summed_wide(dtype, compute, kernel, normal):
     assert_close(matmul(preferred_element_type=jnp.float32), want, tolerance)
 
 
-def test_int8_compute_rounds_ties_away_from_zero(kernel):
+def test_int8_compute_rounds_ties_away_from_zero(backend):
     largest = np.arange(128, 256, dtype=np.float32)[:, None]
     x = (largest * np.float32([[1, 0.5, -0.5]])).astype(jnp.bfloat16)
     q = jq.quantize(np.eye(3, dtype=np.float32), "int8")
-    y = jq.matmul(x, q, compute="int8", backend=kernel, preferred_element_type=jnp.float32)
+    y = jq.matmul(x, q, compute="int8", backend=backend, preferred_element_type=jnp.float32)
     assert_close(y, largest * np.array([[127, 64, -64]]) / 127)
 
 
