@@ -89,16 +89,25 @@ def _weight_gradient(g: jax.Array, x: jax.Array, bounds: Any, recipe: Recipe) ->
     return lax.map(of_group, rows_in_groups(bounds, len(g)))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _straight_through(product: Callable[..., Any], recipe: Recipe, *operands: Any) -> jax.Array:
     """`product(*operands, recipe)`, with the derivatives that it would have in floats.
 
     Rounding has none of its own, so a gradient of a gradient would otherwise lose these terms.
     """
+    return _keeping_its_rule(functools.partial(_rounded, product, recipe))(*operands)
+
+
+def _keeping_its_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """When `scan` is differentiated, JAX 0.10 drops a custom rule unless it is in a checkpoint."""
+    return jax.checkpoint(fn, prevent_cse=False)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _rounded(product: Callable[..., Any], recipe: Recipe, *operands: Any) -> jax.Array:
     return product(*operands, recipe)
 
 
-@_straight_through.defjvp
+@_rounded.defjvp
 def _float_derivative(
     product: Callable[..., Any], recipe: Recipe, operands: Any, tangents: Any
 ) -> tuple[jax.Array, jax.Array]:
@@ -128,6 +137,6 @@ def with_frozen_weight(
         dx = _straight_through(rounded_product.input_gradient, recipe, g, matrices(q), None)
         return g, dx.astype(dtype), None  # The scales get their gradient through `y`.
 
-    attach.defvjp(lambda y, x, q: (attach(y, x, q), q), backward)
+    attach.defvjp(lambda y, x, q: (_keeping_its_rule(attach)(y, x, q), q), backward)
     y = run(lax.stop_gradient(x))
     return checkpoint_name(attach(y, vary(x, varying_axes(y)), q), _MARK)
