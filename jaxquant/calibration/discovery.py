@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 from jax.extend.core import JaxprEqn
-from jax.tree_util import DictKey, SequenceKey
 
 from jaxquant.calibration.factors import declared_factors, factors_in_use
 from jaxquant.formats.dequantize import dequantize
@@ -21,10 +20,9 @@ from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.provenance import PRODUCTS, Tags, propagate, union
-from jaxquant.transform.tracing import Traced, array_paths, is_array
+from jaxquant.transform.tracing import Traced, array_paths, is_array, is_in_params
 from jaxquant.transform.weight import LOOKUP, FloatWeight, Weight, static
 
-_PARAMS = (DictKey("args"), SequenceKey(0))
 _INPUT = "input"  # Tags whatever depends on an argument other than the parameters.
 
 
@@ -93,7 +91,7 @@ def _leaves_that_meet_inputs(traced: Traced) -> set[int]:
         return frozenset() if is_product else tags
 
     inputs = [
-        frozenset([i if path[:2] == _PARAMS else _INPUT]) for i, path in enumerate(traced.paths)
+        frozenset([i if is_in_params(path) else _INPUT]) for i, path in enumerate(traced.paths)
     ]
     propagate(traced.jaxpr, inputs, step)
     return found

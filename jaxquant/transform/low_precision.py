@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import DictKey, SequenceKey
 
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.trees import path_name
@@ -17,11 +16,9 @@ from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.nested import equations
 from jaxquant.transform.quantized import as_operand, check_no_lost_updates
-from jaxquant.transform.tracing import Traced, stands_for_array, trace
+from jaxquant.transform.tracing import Traced, is_in_params, stands_for_array, trace
 from jaxquant.transform.trained import TrainedWeight
 from jaxquant.transform.weight import values_of
-
-_PARAMS = (DictKey("args"), SequenceKey(0))
 
 
 def low_precision(
@@ -104,7 +101,7 @@ class LowPrecision:
 
         def operand(i: int, path: Any, array: Any) -> Any:
             label = str(i) if labelled else None
-            is_chosen = path[:2] == _PARAMS and _may_be_a_weight(array)
+            is_chosen = is_in_params(path) and _may_be_a_weight(array)
             is_chosen = is_chosen and (not self.where or self.where(path_name(path[2:]), array))
             if stands_for_array(array) or not is_chosen:
                 return as_operand(array, rounding if is_chosen else plain, False, label)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, SequenceKey
 
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.sharding import float_type
@@ -83,3 +84,8 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     lost_updates = functools.partial(mutation.lost_updates, fn, rebuild, types, found["replaced"])
     paths = array_paths(arguments)
     return Traced(jaxpr, arrays, paths, found["paths"], found["rebuild_result"], lost_updates)
+
+
+def is_in_params(path: Path) -> bool:
+    """Whether one of a `Traced`'s paths leads into the first argument."""
+    return path[:2] == (DictKey("args"), SequenceKey(0))
