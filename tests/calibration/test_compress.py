@@ -13,6 +13,7 @@ import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
 from jaxquant.calibration.allocation import formats_with_kernels
+from jaxquant.formats.elements import ELEMENTS
 from tests.transform import test_sharded_model as sharded
 from tests.transform.checks import as_floats, is_quantized
 from tests.transform.test_convolutions import CONVOLUTIONS
@@ -62,11 +63,24 @@ def inputs(normal):
     return lambda rows: (normal(rows, 10) @ mixing + normal(rows, 128) / 2) * sizes
 
 
-def test_it_beats_gptq_of_the_same_size_on_new_inputs(layers, inputs):
-    batches, x, fmt = [(inputs(512),)], inputs(512), jq.Format("nf4", double_quant=True)
-    by_hand = jq.quantize_params(chain, layers, x, format=fmt, method="gptq", calibration=batches)
-    qparams = jq.compress(chain, layers, batches, max_bytes=nbytes(by_hand) + 800)
-    assert error_of(chain, layers, qparams, x) < 0.8 * error_of(chain, layers, by_hand, x)
+def plain_gptq(w, x):
+    """NF4 in groups of 64, as Frantar et al. round it, for the float model's inputs."""
+    table, moments, rest = np.array(ELEMENTS["nf4"].values), x.T @ x, f64(w).copy()
+    scales = np.abs(rest).reshape(-1, 64, w.shape[1]).max(1)
+    inverse = np.linalg.inv(moments + 0.01 * np.diag(moments).mean() * np.eye(len(w)))
+    for k in np.argsort(-np.diag(moments)):
+        levels = np.abs(rest[k] / scales[k // 64] - table[:, None]).argmin(0)
+        rest -= np.outer(inverse[k] / inverse[k, k], rest[k] - table[levels] * scales[k // 64])
+        inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    return rest
+
+
+def test_it_beats_plain_gptq_of_the_same_size_on_new_inputs(layers, inputs):
+    data, x, fmt = inputs(512), inputs(512), jq.Format("nf4", double_quant=True)
+    by_hand = [plain_gptq(w, f64(chain(layers[:i], data))) for i, w in enumerate(layers)]
+    size = nbytes([jq.quantize(w, fmt) for w in layers])
+    qparams = jq.compress(chain, layers, [(data,)], max_bytes=size + 800)
+    assert error_of(chain, layers, qparams, x) < 0.9 * error_of(chain, layers, by_hand, x)
     assert "Format(a table of 16 values, group_size=" in jq.report(layers, qparams)
 
 
