@@ -32,6 +32,11 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return count_whole(eqn.invars, body.invars) - carries, carries
 
 
+def on_one_device(device: Any) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return make(device) if make else jax.sharding.SingleDeviceSharding(device)
+
+
 def mapped_axis(a: Any) -> int | None:
     """If `vmap` is mapping `a`, the axis of `unmapped(a)` that holds the examples."""
     axis = getattr(a, "batch_dim", None)

@@ -1,5 +1,6 @@
 """`compare`: what quantization changed in a function's outputs."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,9 +9,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxquant.calibration.batches import copied
 from jaxquant.calibration.comparison import Comparison
 from jaxquant.calibration.differences import Batch, Differences
-from jaxquant.calibration.distances import Distance
+from jaxquant.calibration.distances import Distance, check_kind
 from jaxquant.calibration.programs import jit_arrays
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.calibration.weight_costs import WeightCosts
@@ -85,7 +87,7 @@ def compare(
     for batch in _read(batches, mask):
         differences.add(batch, run_float(params, *batch.args), run_quantized(qparams, *batch.args))
         if costs:
-            kept.append(batch)
+            kept.append(batch._replace(args=copied(batch.args), mask=copy.copy(batch.mask)))
     result = differences.result()
     return (
         dataclasses.replace(result, costliest=costs.costliest(costliest, kept)) if costs else result
@@ -93,11 +95,7 @@ def compare(
 
 
 def _check_options(distance: Any, mask: Any, costliest: Any) -> None:
-    if not callable(distance) and distance not in ("mse", "kl"):
-        raise ValueError(
-            f"distance={distance!r} is not allowed; use 'mse', 'kl', or a function of the float "
-            "and the quantized outputs."
-        )
+    check_kind(distance)
     if mask is not None and not callable(mask):
         raise TypeError(
             "mask must be a function of a batch's arguments, such as `lambda tokens: tokens != 0`, "

@@ -1,28 +1,29 @@
 """`compress`: the most accurate model that fits a budget."""
 
-import functools
+import contextlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxquant.calibration import allocation, sensitivity
-from jaxquant.calibration.discovery import find_uses, possible_weights
-from jaxquant.calibration.distances import Distance, check_distance
-from jaxquant.calibration.input_statistics import as_batches
-from jaxquant.calibration.intercepted import MatrixId, WeightLeaf
-from jaxquant.calibration.progress import progress_bar
-from jaxquant.calibration.quantize_params import check_finite, float_arrays
-from jaxquant.calibration.sequential import SequentialRounding
-from jaxquant.formats.mesh import explicit_mesh
-from jaxquant.formats.sharding import keep_sharding
+from jaxquant.calibration import plan
+from jaxquant.calibration.batches import read_batches
+from jaxquant.calibration.distances import Distance, check_distance, is_float, split_result
+from jaxquant.calibration.matrices import WeightLeaf
+from jaxquant.calibration.menu import Menu, checked_menu, nbytes_in
+from jaxquant.calibration.pipeline import Calibration
+from jaxquant.calibration.plan import Option
+from jaxquant.calibration.weights import FloatModel, check_finite
+from jaxquant.formats.format import Format
 from jaxquant.formats.trees import PyTree
-from jaxquant.transform.tracing import Traced, split_arrays, trace
+from jaxquant.transform.tracing import Traced
 
-_BITS = 4.5
+DEFAULT_BITS = 4.5
 
 
 def compress(
@@ -34,6 +35,8 @@ def compress(
     max_bytes: int | None = None,
     distance: Distance = "mse",
     where: Callable[[str, Any], bool] | None = None,
+    formats: Iterable[Format | str | None] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
 ) -> PyTree:
     """Returns `params` quantized to fit a budget, with `fn`'s outputs changed as little as it can.
 
@@ -41,9 +44,11 @@ def compress(
     them in the order in which `fn` uses them, each making up for the errors before it. Embeddings
     count as weights. Run the result with `quantized`; `report` shows what was chosen.
 
+    It holds about one layer at a time, on the default device or on the mesh of `params`.
+
     Args:
       fn: any JAX function of `params` and more arguments.
-      params: any pytree. It is not changed.
+      params: any pytree. It is not changed. Its weights may be NumPy arrays or memory maps.
       calibration: real inputs, each a tuple of `fn`'s arguments after `params`. Their shapes may
         differ. Some thousands of tokens, or a hundred images, are enough.
       bits: the most bits for a weight on average, scales included. By default 4.5.
@@ -51,6 +56,10 @@ def compress(
       distance: what to keep small: `"mse"`; `"kl"` if `fn` returns logits; or a differentiable
         function of the float model's output and the quantized model's, which returns a number.
       where: a function `(path, leaf)` that says whether a weight may be quantized.
+      formats: those to choose from, where None stands for float. By default, float and all that
+        have kernels on the default device.
+      workdir: a folder for what does not fit in memory, in place of a temporary one. A call that
+        was stopped goes on from there, and one with another budget reuses the measurements.
 
     Example:
       >>> apply = lambda params, x: jnp.tanh(x @ params["up"]) @ params["down"]
@@ -59,86 +68,116 @@ def compress(
       >>> sum(q.nbytes for q in qparams.values()) <= 18_000
       True
     """
-    _check_budget(bits, max_bytes)
+    budget, menu = Budget(bits, max_bytes), checked_menu(formats)
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of (path, leaf), not {type(where).__name__}.")
-    paths, arrays, rebuild = float_arrays(fn, params)
-    given = as_batches(calibration, params, "compress")
-    if explicit_mesh((arrays, split_arrays(given)[0])):
-        raise ValueError(
-            "compress cannot take arrays that are sharded over explicit mesh axes. Use automatic "
-            "axes or one device, and place the result with `shardings`."
-        )
-    batches = [trace(fn, (params, *args), {}) for args in given]
-    _check_distance(distance, batches[0])
 
-    products, tables = find_uses(batches[0], possible_weights(batches[0], params))
-    uses = sorted((products | tables).items())
-    leaves = {
-        i: WeightLeaf(jnp.asarray(arrays[i]), use)
-        for i, use in uses
-        if where is None or where(paths[i], arrays[i])
-    }
-    if not leaves:
-        names = [paths[i] for i, _ in uses]
+    def menu_of(path: str, w: Any) -> Menu:
+        return menu if where is None or where(path, w) else ()
+
+    folder = None if workdir is None else Path(workdir).expanduser()
+    with compressing(fn, params, calibration, budget, distance, menu_of, folder) as calibrated:
+        return calibrated.params()
+
+
+class Budget(NamedTuple):
+    bits: float | None = None
+    max_bytes: int | None = None
+
+
+@contextlib.contextmanager
+def compressing(
+    fn: Callable[..., Any],
+    params: PyTree,
+    calibration: Iterable[tuple[Any, ...]],
+    budget: Budget,
+    distance: Distance,
+    menu_of: Callable[[str, Any], Menu],
+    workdir: Path | None,
+    shared: Sequence[Collection[str]] = (),
+    on_start: Callable[[], None] = lambda: None,
+) -> Iterator[Calibration]:
+    """`compress` for a writer of files, which takes the weights one at a time.
+
+    Args:
+      menu_of: the formats for each weight, by its path and leaf. With none, the budget of bits
+        leaves it out.
+      shared: sets of paths, whose weights must have one format.
+      on_start: called when the arguments have passed their checks, and the long work begins.
+    """
+    _check_budget(budget)
+    model = FloatModel.of(fn, params)
+    batches = read_batches(calibration, params, "compress")
+    traced, products, tables = model.discover(batches[0])
+    _check_distance(distance, traced)
+    uses = dict(sorted((products | tables).items()))
+    by_place = {i: menu_of(model.paths[i], model.arrays[i]) for i in uses}
+    leaves = model.leaves(uses, by_place)
+    menus = {leaf: menu for leaf in leaves if (menu := by_place[leaf.places[0]])}
+    if not menus:
         raise ValueError(
-            f"`where` chose none of the weights, whose paths begin {names[:5]}."
+            f"`where` chose none of the weights, whose paths begin {[w.path for w in leaves[:5]]}."
             if uses
             else "No leaf of `params` reaches a matrix product or a lookup in `fn`. Check that "
             "`fn` takes its weights from its first argument."
         )
-    for i, leaf in leaves.items():
-        check_finite(paths[i], leaf.values, "have `where` leave it out")
-    other_bytes = sum(a.nbytes for i, a in enumerate(arrays) if i not in leaves)
-    budget = _bytes_for_weights(leaves, other_bytes, bits, max_bytes)
+    options = {leaf.path: _sizes(leaf, menu, budget) for leaf, menu in menus.items()}
+    first_path = {model.paths[place]: leaf.path for leaf in menus for place in leaf.places}
+    sets = [[first_path.get(path, path) for path in paths] for paths in shared]
+    nbytes = _bytes_for_weights(model, menus, budget, plan.least_bytes(options, sets))
+    for leaf in menus:
+        check_finite(leaf, "have `where` leave it out")
 
-    measured, row_weights = sensitivity.measure(batches, leaves, distance)
-    options = {
-        i: allocation.options_of(
-            leaf, [measured[MatrixId(i, position)] for position in range(math.prod(leaf.stack))]
-        )
-        for i, leaf in progress_bar(leaves.items(), desc="Choosing formats")
-    }
-    formats = {i: option.format for i, option in allocation.allocate(options, budget).items()}
-    total = sum(leaf.values.size for i, leaf in leaves.items() if formats[i])
-    with progress_bar(desc="Quantizing", total=total, unit=" weights", unit_scale=True) as progress:
-        rounding = SequentialRounding(leaves, formats, measured, progress.update)
-        quantized = rounding.run(batches, row_weights)
-    for i, leaf in leaves.items():
-        # One that stays in float was counted as JAX holds it, which may be narrower than NumPy's.
-        q = quantized.get(i)
-        arrays[i] = leaf.values if q is None else keep_sharding(repr(paths[i]), q, arrays[i])
-    return rebuild(arrays)
+    on_start()
+    with Calibration(model, traced, leaves, batches, workdir) as calibrated:
+        formats = {leaf: tuple(filter(None, menu)) for leaf, menu in menus.items()}
+        calibrated.measure(list(menus), distance, formats)
+        for leaf, own in calibrated.distances().items():
+            of_format: dict[Any, float] = dict(zip(formats[leaf], own.tolist(), strict=True))
+            options[leaf.path] = [
+                option._replace(distance=of_format.get(option.format, 0.0))
+                for option in options[leaf.path]
+            ]
+        calibrated.round(plan.choose(options, nbytes, sets))
+        yield calibrated
 
 
-def _check_budget(bits: Any, max_bytes: Any) -> None:
-    if bits is not None and max_bytes is not None:
+def _check_budget(budget: Budget) -> None:
+    if None not in budget:
         raise TypeError("compress takes bits or max_bytes, not both.")
-    for name, value in {"bits": bits, "max_bytes": max_bytes}.items():
+    for name, value in budget._asdict().items():
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if value is not None and not (is_number and 0 < value < math.inf):
             raise ValueError(f"{name}={value!r} is not allowed; use a positive number.")
 
 
 def _check_distance(distance: Distance, traced: Traced) -> None:
-    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in traced.jaxpr.out_avals]
-    floats, others = sensitivity.split_results(types)
-    zeros = {i: jnp.zeros(a.shape, a.dtype) for i, a in others.items()}
-    check_distance(distance, floats, functools.partial(sensitivity.whole_result, traced, zeros))
+    outputs = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype) if is_float(a) else jnp.zeros(a.shape, a.dtype)
+        for a in traced.jaxpr.out_avals
+    ]
+    check_distance(distance, *split_result(outputs, traced.rebuild_result))
+
+
+def _sizes(leaf: WeightLeaf, menu: Menu, budget: Budget) -> list[Option]:
+    """Under `max_bytes` a tied weight counts in each place, as it does in a file."""
+    copies = 1 if budget.max_bytes is None else len(leaf.places)
+    return [Option(fmt, copies * nbytes_in(fmt, leaf)) for fmt in menu]
 
 
 def _bytes_for_weights(
-    leaves: Mapping[int, WeightLeaf], other_bytes: int, bits: float | None, max_bytes: int | None
+    model: FloatModel, menus: Mapping[WeightLeaf, Menu], budget: Budget, least: int
 ) -> int:
-    least = sum(min(o.nbytes for o in allocation.sizes_of(leaf)) for leaf in leaves.values())
-    if max_bytes is not None:
-        if max_bytes < least + other_bytes:
+    if budget.max_bytes is not None:
+        places = {place for leaf in menus for place in leaf.places}
+        other = sum(a.nbytes for place, a in enumerate(model.arrays) if place not in places)
+        if budget.max_bytes < least + other:
             raise ValueError(
-                f"max_bytes={max_bytes} cannot be met. The least that can is "
-                f"{least + other_bytes}, of which {other_bytes} are in other leaves."
+                f"max_bytes={budget.max_bytes} cannot be met. The least that can is "
+                f"{least + other}, of which {other} are in other leaves."
             )
-        return int(max_bytes) - other_bytes
-    bits, count = bits or _BITS, sum(leaf.values.size for leaf in leaves.values())
+        return int(budget.max_bytes) - other
+    bits, count = budget.bits or DEFAULT_BITS, sum(leaf.values.size for leaf in menus)
     if bits * count < 8 * least:
         least_bits = math.ceil(800 * least / count) / 100
         raise ValueError(f"bits={bits} cannot be met. The least that can is {least_bits}.")

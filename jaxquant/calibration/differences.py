@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant.calibration.comparison import Comparison, Measure, OutputChange, Position
-from jaxquant.calibration.distances import Distance, check_distance
+from jaxquant.calibration.distances import Distance, are_probabilities, check_distance, is_float
 from jaxquant.formats.trees import PyTree, Shape, path_name
 from jaxquant.transform.tracing import is_array
 
@@ -110,7 +110,7 @@ class Differences:
         if self._next_token:
             self._add_losses(batch, [wanted[p] for p in floats], [given[p] for p in floats])
         if self._has_probabilities:
-            flags = np.asarray(_are_probabilities(wanted[floats[0]]))
+            flags = np.asarray(are_probabilities(wanted[floats[0]]))
             self._has_probabilities = bool(flags[batch.counted(flags.shape)].all())
 
     def result(self) -> Comparison:
@@ -244,10 +244,6 @@ def numeric_outputs(result: PyTree) -> dict[str, jax.Array]:
     }
 
 
-def is_float(a: Any) -> bool:
-    return jnp.issubdtype(a.dtype, jnp.floating)
-
-
 def custom_distance(distance: Any, batch: Batch, expected: PyTree, found: PyTree) -> Any:
     """Under a mask, the function gets only the positions that count, along one leading axis."""
 
@@ -278,11 +274,6 @@ def _perplexity(losses: _Sum) -> float | None:
 
 def _widened(a: jax.Array) -> jax.Array:
     return a.astype(jnp.float32) if a.dtype.itemsize < 4 else a
-
-
-@jax.jit
-def _are_probabilities(a: jax.Array) -> jax.Array:
-    return (a >= 0).all(-1) & (abs(_widened(a).sum(-1) - 1) < 0.01)
 
 
 class _Vectors(NamedTuple):

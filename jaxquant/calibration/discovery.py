@@ -6,7 +6,7 @@ It runs the interpreter that `quantized` runs, on shapes alone, so the two canno
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -53,13 +53,20 @@ def possible_weights(traced: Traced, params: PyTree) -> list[int]:
     return [i for i in matrices if i not in factors and paths[i] not in declared]
 
 
-def find_uses(traced: Traced, candidates: Sequence[int]) -> tuple[dict[int, Use], dict[int, Use]]:
+def find_uses(
+    traced: Traced, candidates: Mapping[int, Hashable]
+) -> tuple[dict[int, Use], dict[int, Use]]:
     """The commonest use of each candidate operand of `traced` that feeds a product.
 
     Also returns, for those that feed none but have rows looked up, the use that suits a lookup.
+    Candidates that are mapped to equal values are one array, so their uses count together.
     """
-    meet_inputs = _leaves_that_meet_inputs(traced)
-    logs = {i: _UseLog(traced.arrays[i].shape, i in meet_inputs) for i in candidates}
+    meet_inputs = {candidates.get(i) for i in _leaves_that_meet_inputs(traced)}
+    by_array = {
+        array: _UseLog(traced.arrays[i].shape, array in meet_inputs)
+        for i, array in candidates.items()
+    }
+    logs = {i: by_array[array] for i, array in candidates.items()}
 
     def follow(arrays: list[Any]) -> None:
         operands = [

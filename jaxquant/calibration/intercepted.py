@@ -1,99 +1,88 @@
-"""`InterceptedWeight`: a `Weight` that hands each use of each of its matrices to an `Interceptor`.
+"""Traces a model again, with each use of a weight replaced by one of two primitives.
 
-It runs outside `jit`, so it knows which rows meet which matrix, however the model picks them.
+The interpreter of `quantized` does this, so it follows weights through the same control flow. In
+the result a weight is only the number of a matrix, which calibration supplies when it gets there.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr, Primitive
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree import static
 
-from jaxquant.calibration.discovery import Use
+from jaxquant.calibration.matrices import Matrices, WeightLeaf
+from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.mesh import shard_count, vary, varying_axes
 from jaxquant.formats.rearrange import Selector
 from jaxquant.formats.trees import Shape
-from jaxquant.transform.axes import AxisMap
+from jaxquant.kernels.routing import rows_in_groups
+from jaxquant.transform.axes import AxisMap, Factor
 from jaxquant.transform.dot import Dot
-from jaxquant.transform.weight import Multiplier, SliceLimits, Weight
+from jaxquant.transform.interpreter import evaluate
+from jaxquant.transform.tracing import Traced
+from jaxquant.transform.weight import Multiplier, SliceLimits, Value, Weight, values_of
+
+# Takes float32 `x[parts, paired, rows, depth]`, the matrix of each part or -1, and optionally
+# `channels[sets, paired, outer]`, each set of which serves an equal run of the parts.
+# Gives `[parts, paired, rows, outer]`.
+multiply_p = Primitive("jaxquant_multiply_by_matrices")
+# Takes the matrix of each part, and optionally `channels[sets, 1, outer]`. Gives the weights
+# themselves, as float32 `[parts, outer, depth]`.
+read_p = Primitive("jaxquant_read_matrices")
 
 
-class MatrixId(NamedTuple):
-    """Names one matrix of one leaf."""
-
-    leaf: int
-    position: int  # In the leaf's flattened stack.
+def _result_type(first: Any, *_: Any, shape: Shape) -> Any:
+    sharding = NamedSharding(first.sharding.mesh, PartitionSpec(*[None] * len(shape)))
+    return first.update(shape=shape, dtype=np.dtype(np.float32), weak_type=False, sharding=sharding)
 
 
-@dataclasses.dataclass(frozen=True)
-class WeightLeaf:
-    """A leaf of the parameters that is to be quantized: one float matrix, or a stack of them."""
-
-    values: jax.Array
-    use: Use
-
-    @property
-    def stack(self) -> Shape:
-        return self.values.shape[: self.use.batch_dims]
-
-    @property
-    def axes(self) -> tuple[int, ...]:
-        """The grouped axes of one matrix."""
-        return tuple(axis - self.use.batch_dims for axis in self.use.axis)
-
-    @property
-    def depth(self) -> int:
-        return math.prod(self.values.shape[axis] for axis in self.use.axis)
-
-    def as_rows(self, matrix: jax.Array) -> jax.Array:
-        """One matrix, or some of its channels, as `[channels, depth]`."""
-        return jnp.moveaxis(matrix, self.axes, range(-len(self.axes), 0)).reshape(-1, self.depth)
-
-    def matrix(self, position: int) -> jax.Array:
-        return self.values[np.unravel_index(position, self.stack)] if self.stack else self.values
+multiply_p.def_abstract_eval(_result_type)
+read_p.def_abstract_eval(_result_type)
 
 
-ArrayFn = Callable[[jax.Array], jax.Array]
+def _bind(primitive: Primitive, operands: Sequence[Any], shape: Shape) -> jax.Array:
+    given = [a for a in operands if a is not None]
+    return primitive.bind(*vary(given, varying_axes(given)), shape=shape)
 
 
-class InterceptedProduct(NamedTuple):
-    """A product with one matrix, which is not yet computed."""
+def intercepted(traced: Traced, matrices: Matrices) -> tuple[Jaxpr, list[int]]:
+    """The new jaxpr, and which operands of `traced` it takes: all but the weights."""
+    leaves = {place: leaf for leaf in matrices.leaves for place in leaf.places}
+    places = [place for place in range(len(traced.arrays)) if place not in leaves]
+    avals = traced.jaxpr.in_avals
 
-    matrix: MatrixId
-    x: jax.Array  # `[..., depth]`
-    multiply: ArrayFn  # From the matrix's values to the result.
-    shape: Shape  # Of the result.
-    has_all_channels: bool  # Whether the result's last axis holds every channel, in order.
+    def run(arrays: list[Any]) -> list[jax.Array]:
+        operands: dict[int, Value] = dict(zip(places, arrays, strict=True))
+        for place, leaf in leaves.items():
+            operands[place] = InterceptedWeight.of(leaf, matrices.ids_of(leaf), avals[place])
+        results = evaluate(traced.jaxpr, [operands[place] for place in range(len(avals))])
+        return [values_of(result, "being returned") for result in results]
 
-
-class Interceptor(Protocol):
-    """Sees each use of a matrix, and supplies its float or its quantized values."""
-
-    def product(self, product: InterceptedProduct) -> jax.Array:
-        """The result of the product."""
-
-    def values(self, matrix: MatrixId, select: ArrayFn) -> jax.Array:
-        """For any other use: the channels that `select` takes from the matrix's values."""
+    return jax.make_jaxpr(run)([dequantize(traced.arrays[place]) for place in places]), places
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class LeafSelection:
-    """The parts of a leaf that are left after the model has sliced or indexed it."""
+class Selection:
+    """The parts of a leaf that are left after the model has sliced, indexed or sharded it."""
 
-    positions: jax.Array  # Of its matrices, in the shape of their stack.
-    sizes: Shape = static()  # Of each matrix.
-    # The indices that are kept along each axis of a matrix, or None for all of them.
-    picks: tuple[tuple[int, ...] | None, ...] = static()
+    ids: jax.Array  # Of its matrices, in the shape of their stack.
+    # For each axis of a matrix, the indices that are kept, or None for all of them. They are
+    # repeated as `[*stack, kept]`, so that slicing the leaves slices the stack.
+    picks: tuple[jax.Array | None, ...]
+    sizes: Shape = static()  # Of a whole matrix.
 
     @property
     def shape(self) -> Shape:
-        return (*self.positions.shape, *self.sizes)
+        pairs = zip(self.sizes, self.picks, strict=True)
+        return (*self.ids.shape, *(n if kept is None else kept.shape[-1] for n, kept in pairs))
 
     @property
     def ndim(self) -> int:
@@ -103,55 +92,113 @@ class LeafSelection:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def select(self, matrix: jax.Array, axes: Iterable[int]) -> jax.Array:
-        """Takes the picks along `axes`, which count from the end."""
+    def picks_along(self, axis: int) -> jax.Array:
+        if (kept := self.picks[axis]) is not None:
+            return kept
+        return jnp.zeros_like(self.ids)[..., None] + lax.broadcasted_iota(
+            np.int32, (*self.ids.shape, self.sizes[axis]), self.ids.ndim
+        )
+
+    def with_picks(self, axis: int, kept: jax.Array) -> "Selection":
+        picks = list(self.picks)
+        picks[axis] = kept
+        return dataclasses.replace(self, picks=tuple(picks))
+
+    def is_whole(self, axes: Sequence[int]) -> bool:
+        return all(self.picks[axis] is None for axis in axes)
+
+    def flat_indices(self, axes: Sequence[int]) -> jax.Array:
+        """Where each kept position lies if these axes of a whole matrix are flattened."""
+        indices = jnp.zeros((), np.int32)
         for axis in axes:
-            picks = self.picks[axis]
-            matrix = matrix if picks is None else jnp.take(matrix, np.array(picks), axis)
-        return matrix
+            kept = self.picks_along(axis)[(0,) * self.ids.ndim]
+            indices = indices[..., None] * self.sizes[axis] + lax.broadcast(kept, indices.shape)
+        return indices
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class InterceptedWeight(Weight):
-    source: LeafSelection
-    interceptor: Interceptor = static()
-    leaf: int = static()
+    source: Selection
     grouped: tuple[int, ...] = static()
+    dtype: np.dtype = static()
 
     @classmethod
-    def of(cls, index: int, leaf: WeightLeaf, interceptor: Interceptor) -> "InterceptedWeight":
+    def of(cls, leaf: WeightLeaf, ids: range, aval: Any) -> "InterceptedWeight":
         shape, sizes = leaf.values.shape, leaf.values.shape[len(leaf.stack) :]
-        positions = jnp.arange(math.prod(leaf.stack)).reshape(leaf.stack)
+        numbers: Any = np.array(ids, np.int32).reshape(leaf.stack)
+        if aval.sharding.mesh.explicit_axes:  # The rules then give each result its sharding.
+            with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
+                numbers = jax.sharding.reshard(numbers, PartitionSpec())
         grouped = tuple(axis - len(shape) for axis in leaf.use.axis)
-        chosen = LeafSelection(positions, sizes, (None,) * len(sizes))
-        return cls(chosen, AxisMap.identity(shape), interceptor, index, grouped)
+        source = Selection(numbers, (None,) * len(sizes), sizes)
+        return cls(source, AxisMap.identity(shape), grouped, leaf.dtype)
+
+    @property
+    def channel_axes(self) -> list[int]:
+        return [axis for axis in range(-len(self.source.sizes), 0) if axis not in self.grouped]
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.source.sizes[axis] for axis in self.grouped)
 
     def slice_limits(self) -> SliceLimits:
-        return SliceLimits(self.source.positions.ndim, self.grouped)
+        return SliceLimits(self.source.ids.ndim, self.grouped)
 
     def source_values(self, use: str) -> jax.Array:
-        chosen = self.source
-        channel_axes = [axis for axis in range(-len(chosen.sizes), 0) if axis not in self.grouped]
-        select = functools.partial(chosen.select, axes=channel_axes)
-        matrices = (MatrixId(self.leaf, int(p)) for p in np.ravel(chosen.positions))
-        parts = [chosen.select(self.interceptor.values(m, select), self.grouped) for m in matrices]
-        return jnp.stack(parts).reshape(self.source.shape)
+        chosen, axes = self.source, [*self.channel_axes, *self.grouped]
+        parts, outer = chosen.ids.size, math.prod(chosen.shape[axis] for axis in self.channel_axes)
+        channels = None
+        if not chosen.is_whole(self.channel_axes):
+            channels = chosen.flat_indices(self.channel_axes).reshape(1, 1, outer)
+        rows = _bind(read_p, [chosen.ids, channels], (parts, outer, self.depth))
+        if not chosen.is_whole(self.grouped):
+            rows = jnp.take(rows, chosen.flat_indices(self.grouped).ravel(), axis=-1, mode="clip")
+        rows = rows.astype(self.dtype).reshape(*chosen.ids.shape, *(chosen.shape[a] for a in axes))
+        return jnp.moveaxis(rows, range(-len(axes), 0), axes)
 
-    def select_source(self, source_axis: int, selector: Selector) -> LeafSelection:
+    def select_source(self, source_axis: int, selector: Selector) -> Selection:
         chosen = self.source
         if source_axis < -len(chosen.sizes):
-            positions = selector(chosen.positions, source_axis + chosen.ndim)
-            return dataclasses.replace(chosen, positions=positions)
-        sizes, picks = list(chosen.sizes), list(chosen.picks)
-        kept = selector(jnp.array(picks[source_axis] or np.arange(sizes[source_axis])), 0)
-        sizes[source_axis], picks[source_axis] = len(kept), tuple(kept.tolist())
-        return LeafSelection(chosen.positions, tuple(sizes), tuple(picks))
+            return jax.tree.map(lambda a: selector(a, source_axis + chosen.ndim), chosen)
+        kept = selector(chosen.picks_along(source_axis), chosen.ids.ndim)
+        return chosen.with_picks(source_axis, kept)
+
+    def gathered(self, source_axis: int, gather: Selector) -> Selection:
+        return self.select_source(source_axis, gather)
 
     def shard_source(
         self, spec: Sequence[Any], mesh_shape: Mapping[str, int], self_contained: bool
-    ) -> None:
-        return None
+    ) -> tuple[Selection, Selection]:
+        chosen, stack = self.source, spec[: self.source.ids.ndim]
+        if not self_contained:  # It is a hint, and the matrices keep their own shardings.
+            return chosen, jax.tree.map(lambda _: PartitionSpec(), chosen)
+        axes = range(-len(chosen.sizes), 0)
+        for axis in axes:
+            if shard_count(spec[axis], mesh_shape) > 1:
+                chosen = chosen.with_picks(axis, chosen.picks_along(axis))
+        picks: Any = tuple(
+            None if chosen.picks[axis] is None else PartitionSpec(*stack, spec[axis])
+            for axis in axes
+        )
+        ids: Any = PartitionSpec(*stack)
+        return chosen, Selection(ids, picks, chosen.sizes)
+
+    def stacked(self, parts: Sequence[Value], axis: int) -> Self | None:
+        """Experts that are leaves of their own become one stack, and so need one product."""
+        alike = [a.with_source(a.source) if isinstance(a, Weight) else a for a in parts]
+        ids, structure = jax.tree.flatten(alike[0])
+        is_one_matrix = len(ids) == 1 and not self.source.ids.shape and self.shape[axis] == 1
+        if (
+            not is_one_matrix
+            or len(parts) == 1
+            or set(map(jax.tree.structure, alike)) != {structure}
+        ):
+            return None
+        factors = list(self.axes.factors)
+        factors[axis] = (Factor(-self.source.ndim - 1, 1, len(parts)),)
+        source = dataclasses.replace(self.source, ids=jnp.stack(jax.tree.leaves(alike)))
+        return self.with_source(source).with_axes(AxisMap(tuple(factors)))
 
     def multiplier(self, dot: Dot) -> Multiplier | None:
         grouped = {axis for axis in self.grouped if self.source.shape[axis] > 1}
@@ -163,67 +210,26 @@ class InterceptedWeight(Weight):
 
 
 def _multiply(weight: InterceptedWeight, dot: Dot) -> jax.Array:
-    chosen = weight.source
-    stack, own = range(-chosen.ndim, -len(chosen.sizes)), range(-len(chosen.sizes), 0)
-    paired = [axis for axis in own if axis in (dot.batch_axes or ())]
-    outer = [axis for axis in own if axis not in (*paired, *weight.grouped)]
-    order = (*paired, *outer, *weight.grouped)
-    channels = math.prod(chosen.shape[axis] for axis in outer)
-    has_all_channels = all(chosen.sizes[axis] == 1 for axis in paired) and not any(chosen.picks)
-
-    def of_matrix(position: int, x: jax.Array) -> jax.Array:
-        def multiply(w: jax.Array) -> jax.Array:
-            return _product(x, chosen.select(w, own), order)
-
-        matrix, shape = MatrixId(weight.leaf, position), (*x.shape[:-1], channels)
-        product = InterceptedProduct(matrix, x, multiply, shape, has_all_channels)
-        return weight.interceptor.product(product)
+    chosen, axes = weight.source, weight.channel_axes
+    stack = range(-chosen.ndim, -len(chosen.sizes))
+    paired = [axis for axis in axes if axis in (dot.batch_axes or ())]
+    outer = [axis for axis in axes if axis not in paired]
+    pairs, width = (math.prod(chosen.shape[axis] for axis in own) for own in (paired, outer))
+    channels = None
+    if paired or not chosen.is_whole(axes):
+        order = [axes.index(axis) for axis in (*paired, *outer)]
+        channels = chosen.flat_indices(axes).transpose(order).reshape(1, pairs, width)
 
     def kernel(x: jax.Array, window: Any) -> jax.Array:
-        positions = np.ravel(chosen.positions)
+        ids = chosen.ids
         if dot.bounds is not None:
-            positions = _position_of_each_row(positions, dot.bounds_of(stack), len(x))
-        count = math.prod(chosen.shape[axis] for axis in paired)
-        parts = jnp.asarray(x, jnp.float32).reshape(len(positions), count, -1, x.shape[-1])
-        return _by_matrix(of_matrix, parts, positions, channels).reshape(*x.shape[:-1], channels)
+            is_inside = rows_in_groups(dot.bounds_of(stack), len(x))
+            ids = jnp.where(is_inside, ids.reshape(-1, 1), -1).max(0)
+        parts = jnp.asarray(x, jnp.float32).reshape(ids.size, pairs, -1, x.shape[-1])
+        if not chosen.is_whole(weight.grouped):  # A shard has only some of the inputs.
+            whole = jnp.zeros_like(parts, shape=(*parts.shape[:-1], weight.depth))
+            parts = whole.at[..., chosen.flat_indices(weight.grouped).ravel()].add(parts)
+        y = _bind(multiply_p, [parts, ids, channels], (*parts.shape[:-1], width))
+        return y.reshape(*x.shape[:-1], width)
 
     return dot.compute(kernel, [*stack, *paired], weight.grouped, outer)
-
-
-def _position_of_each_row(positions: np.ndarray, bounds: jax.Array, rows: int) -> np.ndarray:
-    """For each row of a ragged product, the position of its matrix, or -1 if it has none."""
-    found = np.full(rows, -1)
-    for position, (start, end) in zip(positions, np.maximum(bounds, 0), strict=True):
-        found[start:end] = position
-    return found
-
-
-def _by_matrix(
-    of_matrix: Callable[[int, jax.Array], jax.Array],
-    parts: jax.Array,
-    positions: np.ndarray,
-    channels: int,
-) -> jax.Array:
-    if positions.min() == positions.max() >= 0:
-        return of_matrix(int(positions[0]), parts)
-    y = jnp.zeros((*parts.shape[:-1], channels), jnp.float32)
-    for position in np.unique(positions[positions >= 0]):
-        own = np.flatnonzero(positions == position)
-        # Padding to a power of two keeps the number of programs to compile small.
-        padding = (1 << (len(own) - 1).bit_length()) - len(own)
-        own = np.pad(own, (0, padding), constant_values=len(positions))
-        x = parts.at[own].get(mode="fill", fill_value=0)
-        y = y.at[own].set(of_matrix(int(position), x), mode="drop")
-    return y
-
-
-# Under the checkpoint, a backward pass keeps the weight itself and not a transposed copy.
-@functools.partial(jax.jit, static_argnums=2)
-@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
-def _product(x: jax.Array, w: jax.Array, order: tuple[int, ...]) -> jax.Array:
-    """`x` is `[parts, paired, rows, depth]`, and `order` brings `w` to `[paired, outer, depth]`."""
-    w = w.astype(jnp.float32).transpose(order).reshape(x.shape[1], -1, x.shape[-1])
-    if len(w) == 1:  # XLA:CPU is much faster with no batch axis.
-        y = jnp.dot(x.reshape(-1, x.shape[-1]), w[0].T, precision=lax.Precision.HIGHEST)
-        return y.reshape(*x.shape[:-1], -1)
-    return jnp.einsum("pbrk,bnk->pbrn", x, w, precision=lax.Precision.HIGHEST)

@@ -1,4 +1,4 @@
-"""Estimates how far an error in each matrix moves the model's output, from one gradient a batch.
+"""Estimates how far an error in a matrix moves the model's output, from one gradient a batch.
 
 Let a matrix turn the row `x_r` into `y_r`, and let `g_r` be the gradient at `y_r` of the output
 along a random direction from `distances`. Taking rows as independent, an error `E` in the matrix
@@ -8,191 +8,166 @@ makes, to second order and up to a constant, the distance
 
 So independent errors of variance 1 make `sum_r |g_r|**2 * |x_r|**2`, by which bits are allocated.
 For rounding, the Hessian of that sum is approximated by a Kronecker product of two Gram matrices,
-of the `x_r` and of the `g_r`, as in YAQA (Tseng et al., arXiv 2505.22988).
+of the `x_r` and of the `g_r`, as in YAQA (Tseng et al., arXiv 2505.22988). The error of a row that
+is looked up is multiplied by its gradient, which then acts as an input.
 """
 
-import collections
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.calibration import distances
-from jaxquant.calibration.grams import GradientGrams, WeightedGram
-from jaxquant.calibration.input_statistics import Moments
-from jaxquant.calibration.intercepted import (
-    ArrayFn,
-    InterceptedProduct,
-    InterceptedWeight,
-    MatrixId,
-    WeightLeaf,
-)
-from jaxquant.calibration.progress import progress_bar
-from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, finish
-from jaxquant.formats.dequantize import dequantize
-from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import values_of
+from jaxquant.calibration import costs, grams
+from jaxquant.calibration.costs import Costs
+from jaxquant.calibration.grams import Block, Gram, row_weights, squared_norms
+from jaxquant.calibration.matrices import Matrices
+from jaxquant.calibration.steps import MatrixUse
+from jaxquant.calibration.store import Store, Stored
+from jaxquant.formats.format import Format
+from jaxquant.formats.packing import ceil_div, round_up
+from jaxquant.formats.rotation import BLOCK
+from jaxquant.rounding.gptq import CHANNEL_TURNS, Factor, ordered_cholesky
+
+# Costs need only a rough measure of what GPTQ gains, which blocks of this many inputs give.
+_LONGEST_COST_BLOCK = 640
+_LONGEST_RUN = 640  # Of channels that make up for one another's errors.
 
 
-@dataclasses.dataclass
-class Sensitivity:
-    """What was measured of one matrix."""
+class Observation(NamedTuple):
+    """One use of a matrix in one batch."""
 
-    inputs: WeightedGram = dataclasses.field(default_factory=WeightedGram)
-    outputs: GradientGrams = dataclasses.field(default_factory=GradientGrams)
-    # The error of a row that is looked up is multiplied by its gradient, which acts as an input.
-    lookups: WeightedGram = dataclasses.field(default_factory=WeightedGram)
-    # The distance that errors of variance 1 make: sum |g|**2 * |x|**2, and sum |g|**2 for lookups.
-    through_products: float = 0.0
-    through_lookups: float = 0.0
-    is_reused: bool = False  # One call of the model uses it more than once.
+    use: MatrixUse
+    gradient: Stored | None  # At the result.
+    x: Stored | None  # None for a lookup.
+    # `|g|**2` of each row, summed over all the products that share `x`.
+    shared_effects: Stored | None
 
-    def input_moments(self) -> Moments | None:
-        """The Grams of products and of lookups, mixed in proportion to the distance each makes."""
-        parts = [
-            (moments, distance)
-            for moments, distance in (
-                (self.inputs.moments(), self.through_products),
-                (self.lookups.moments(), self.through_lookups),
+
+class Sensitivity(NamedTuple):
+    costs: Costs | None
+    outputs: Factor | None  # Stored.
+    # The float model's, unless rounding will collect the inputs itself.
+    input_moments: Stored | None
+
+
+class Estimator(NamedTuple):
+    matrices: Matrices
+    store: Store
+    menus: Mapping[int, tuple[Format, ...]]  # By matrix. It is empty if no costs are wanted.
+    uses_gptq: bool
+
+    def of_group(
+        self, observed: Mapping[int, Sequence[Observation]], keeps_moments: bool
+    ) -> dict[int, Sensitivity]:
+        """For matrices that have the same inputs, so that one Gram matrix serves them all."""
+        first, own = next(iter(observed.items()))
+        depth = self.matrices.leaf_of(first).depth
+        moments = None
+        if keeps_moments or self.menus:
+            runs = ceil_div(depth, _LONGEST_COST_BLOCK)
+            block = depth if runs == 1 else round_up(ceil_div(depth, runs), BLOCK)
+            whole: Block = "all" if self.uses_gptq else 1
+            moments = self._input_moments(own, whole if keeps_moments else block)
+        energies = None
+        if self.menus and moments is not None:
+            energies = costs.input_energies(moments, self.matrices.columns(list(observed)))
+        elif self.menus:
+            energies = costs.even_energies(depth)
+        kept = None
+        if keeps_moments and moments is not None:
+            kept = self.store.put_tree(moments[0] if self.uses_gptq else moments.ravel())
+        del moments
+        return {
+            matrix: self._of_matrix(matrix, observed[matrix], energies, kept) for matrix in observed
+        }
+
+    def _of_matrix(
+        self,
+        matrix: int,
+        observed: Sequence[Observation],
+        energies: costs.InputEnergies | None,
+        moments: Stored | None,
+    ) -> Sensitivity:
+        leaf, devices = self.matrices.leaf_of(matrix), self.matrices.devices
+        # A row that is looked up cannot make up for another, nor one that is used alone.
+        feeds_back = self.uses_gptq and all(o.x and o.use.channels is None for o in observed)
+        runs = ceil_div(leaf.channels, min(leaf.depth, _LONGEST_RUN))
+        gram = Gram(round_up(ceil_div(leaf.channels, runs), CHANNEL_TURNS))
+        through_products, through_lookups = np.zeros((2, leaf.channels))
+        for seen in observed:
+            if seen.gradient is None:
+                continue
+            g, channels = seen.use.own(self.store.get(seen.gradient)), seen.use.channels
+            places = slice(None) if channels is None else channels.ravel()
+            effects = squared_norms(g, devices)
+            if seen.x is None:
+                np.add.at(through_lookups, places, effects.sum(0))
+                continue
+            energy = squared_norms(seen.use.own(self.store.get(seen.x)), devices)
+            effects = np.where(energy > 0, effects, 0)
+            if energies is not None:
+                by_channel = _channel_effects(g, np.where(effects > 0, energy, 0))
+                np.add.at(through_products, places, devices.on_host(by_channel).ravel())
+            if feeds_back:
+                gram.add(g, row_weights(effects), 1 / np.where(effects > 0, effects, np.inf))
+
+        outputs, share = None, np.ones(leaf.channels)
+        if gram.sample_size:
+            outputs, left = _output_factor(
+                grams.gradient_moments(gram.pop_sums(), gram.sample_size)
             )
-            if moments and np.trace(moments.sums)
-        ]
-        total = self.through_products + self.through_lookups
-        if not parts or not total:
+            share = devices.on_host(left)[: leaf.channels]
+        found = None
+        if self.menus and energies is not None:
+            of_channels = through_products * share + through_lookups, through_products
+            rows = self.matrices.rows(matrix)
+            found = costs.costs_of(rows, self.menus[matrix], energies, of_channels, devices)
+        return Sensitivity(found, self.store.put_tree(outputs), moments)
+
+    def _input_moments(self, observed: Sequence[Observation], block: Block) -> jax.Array | None:
+        """Those of products and of lookups, mixed in proportion to the distance that each makes."""
+        products, lookups, devices = Gram(block), Gram(block), self.matrices.devices
+        distances = {products: 0.0, lookups: 0.0}
+        for seen in observed:
+            if seen.x is not None and seen.shared_effects is not None:
+                x = seen.use.own(self.store.get(seen.x))
+                effects = devices.on_host(seen.use.own(self.store.get(seen.shared_effects)))
+                distances[products] += (effects * squared_norms(x, devices).astype(float)).sum()
+                products.add(x, row_weights(effects))
+            elif seen.gradient is not None:
+                g = seen.use.own(self.store.get(seen.gradient))
+                effects = squared_norms(g, devices)
+                distances[lookups] += effects.sum(dtype=float)
+                lookups.add(g, (effects > 0).astype(np.float32))
+        used = [gram for gram, distance in distances.items() if distance]
+        if not used:
             return None
-        sums = sum(m.sums / np.trace(m.sums) * np.float32(d / total) for m, d in parts)
-        return Moments(np.asarray(sums), np.sum([m.counts for m, _ in parts], axis=0))
-
-    def output_moments(self) -> np.ndarray | None:
-        """None for a table, since a row that is looked up cannot make up for another."""
-        return None if self.through_lookups else self.outputs.regularized()
-
-
-# For each product of one batch in turn, the weight of each row; None if no gradient reached it.
-RowWeights = list[np.ndarray | None]
-
-
-def measure(
-    batches: Sequence[Traced], leaves: Mapping[int, WeightLeaf], distance: distances.Distance
-) -> tuple[dict[MatrixId, Sensitivity], list[RowWeights]]:
-    found: dict[MatrixId, Sensitivity] = collections.defaultdict(Sensitivity)
-    rng, row_weights = np.random.default_rng(0), []
-    for i, traced in enumerate(progress_bar(batches, desc="Measuring")):
-        recorder = _SensitivityRecorder(leaves, found)
-        outputs, pull_back, others = jax.vjp(
-            functools.partial(recorder.run, traced), jnp.float32(0), has_aux=True
-        )
-        distances.check_outputs(distance, outputs, i)
-        rebuild = functools.partial(whole_result, traced, others)
-        pull_back(distances.random_direction(distance, outputs, rebuild, rng))
-        row_weights.append(recorder.row_weights)
-        del outputs, pull_back  # Otherwise they would outlive the next batch's forward pass.
-    return found, row_weights
-
-
-def split_results(results: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
-    """The float arrays, and the others by their place."""
-    others = {i: a for i, a in enumerate(results) if not jnp.issubdtype(a.dtype, jnp.floating)}
-    return [a for i, a in enumerate(results) if i not in others], others
-
-
-def whole_result(traced: Traced, others: Mapping[int, Any], floats: Sequence[jax.Array]) -> Any:
-    remaining, places = iter(floats), range(len(floats) + len(others))
-    return traced.rebuild_result(others[i] if i in others else next(remaining) for i in places)
-
-
-class _SensitivityRecorder:
-    """The `Interceptor` for one batch. It records each use during the backward pass."""
-
-    def __init__(
-        self, leaves: Mapping[int, WeightLeaf], found: dict[MatrixId, Sensitivity]
-    ) -> None:
-        self._leaves, self._found = leaves, found
-        self._used: set[MatrixId] = set()
-        self.row_weights: RowWeights = []
-
-    def run(self, traced: Traced, probe: jax.Array) -> tuple[list[Any], dict[int, Any]]:
-        """Every use of a weight depends on `probe`, so that its gradient passes them all."""
-        self._probe = probe
-        args = [
-            (
-                InterceptedWeight.of(i, self._leaves[i], self)
-                if i in self._leaves
-                else dequantize(a),
-            )
-            for i, a in enumerate(traced.arrays)
-        ]
-        results = finish(Walker(1, self._apply).walk(traced.jaxpr, args))
-        return split_results([jnp.asarray(values_of(y, "being returned")) for (y,) in results])
-
-    def _apply(self, operation: Operation, args: list[Streams]) -> Steps:
-        yield from ()
-        return [(y,) for y in operation([a for (a,) in args])]
-
-    def product(self, product: InterceptedProduct) -> jax.Array:
-        found, leaf = self._note_use(product.matrix), self._leaves[product.matrix.leaf]
-        place = len(self.row_weights)
-        self.row_weights.append(None)
-
-        def record(g: jax.Array, x: jax.Array) -> None:
-            effect, energy = map(np.asarray, _squared_row_norms(g, x))
-            found.through_products += np.dot(effect.ravel().astype(float), energy.ravel())
-            self.row_weights[place] = weights = _row_weights(effect)
-            found.inputs.add(x, weights)
-            if product.has_all_channels:
-                found.outputs.add(g, effect, weights, leaf.depth)
-
-        y = product.multiply(leaf.matrix(product.matrix.position))
-        return _tap(record, y, product.x, self._probe)
-
-    def values(self, matrix: MatrixId, select: ArrayFn) -> jax.Array:
-        found, leaf = self._note_use(matrix), self._leaves[matrix.leaf]
-
-        def record(g: jax.Array, _: None) -> None:
-            rows = leaf.as_rows(g).astype(jnp.float32)
-            effect = np.asarray(_squared_row_norms(rows, rows)[0])
-            found.through_lookups += effect.sum(dtype=float)
-            found.lookups.add(rows, (effect > 0).astype(np.float32))
-
-        return _tap(record, select(leaf.matrix(matrix.position)), None, self._probe)
-
-    def _note_use(self, matrix: MatrixId) -> Sensitivity:
-        found = self._found[matrix]
-        found.is_reused |= matrix in self._used
-        self._used.add(matrix)
-        return found
-
-
-def _row_weights(effect: np.ndarray) -> np.ndarray:
-    """How much each row counts in a Gram matrix: `|g| + mean(|g|)`, where `effect` is `|g|**2`.
-
-    With `|g|**2` itself, a few rows would dominate the sum. A row with no gradient counts 0.
-    """
-    roots, matters = np.sqrt(effect), effect > 0
-    return np.where(matters, roots + roots.sum() / max(1, int(matters.sum())), 0)
+        sums = [gram.pop_sums() for gram in used]
+        shares = np.float32([distances[gram] / sum(distances.values()) for gram in used])
+        mixed = sums[0] if len(sums) == 1 else _mixed(sums, shares)
+        return grams.input_moments(mixed, sum(gram.sample_size for gram in used))[0]
 
 
 @jax.jit
-def _squared_row_norms(g: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`|g|**2` and `|x|**2`. A row that is not finite counts 0: it did not reach the output."""
-    effect, energy = jnp.square(g).sum(-1), jnp.square(x).sum(-1)
-    is_finite = jnp.isfinite(effect) & jnp.isfinite(energy)
-    return jnp.where(is_finite, effect, 0), jnp.where(is_finite, energy, 0)
+def _mixed(sums: list[jax.Array], shares: jax.Array) -> jax.Array:
+    parts = (a / jnp.trace(a, 0, 1, 2).sum() * share for a, share in zip(sums, shares, strict=True))
+    return functools.reduce(jnp.add, parts)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(record: Callable[..., None], y: jax.Array, x: Any, probe: jax.Array) -> jax.Array:
-    """Returns `y`. The backward pass calls `record` with its gradient, and `x`."""
-    return y
+@jax.jit
+def _channel_effects(g: jax.Array, energy: jax.Array) -> jax.Array:
+    """`sum_r g_r**2 * |x_r|**2`, as `[paired, outer]`."""
+    terms = jnp.square(g.astype(jnp.float32)) * energy[..., None]
+    return jnp.where(energy[..., None] > 0, terms, 0).sum((0, 2))
 
 
-def _tap_backward(record: Callable[..., None], x: Any, g: jax.Array) -> tuple[Any, ...]:
-    record(g, x)
-    return g, None, None
-
-
-_tap.defvjp(lambda record, y, x, probe: (y, x), _tap_backward)
+@jax.jit
+def _output_factor(moments: jax.Array) -> tuple[Factor, jax.Array]:
+    """Also the share of each channel's effect that later channels cannot make up for."""
+    factor = jax.vmap(ordered_cholesky)(moments)
+    left = costs.unexplained(factor) / jnp.diagonal(moments, 0, 1, 2)
+    # Any triangular matrix with a positive diagonal is a factor, so rounding it is safe.
+    return factor._replace(upper=factor.upper.astype(jnp.bfloat16)), left.ravel()

@@ -1,216 +1,257 @@
-"""GPTQ in the order in which the model runs, so that each matrix corrects the errors before it.
+"""The last step of calibration: GPTQ in the order in which the model runs.
 
 Every batch runs through both the float model and the one that is being quantized. All batches pause
 at a matrix `w` that is still in float, and it is rounded to the `q` that minimizes
 `|x @ q - float_x @ w|**2`, where `x` is the quantized model's input and `float_x` the float one's.
-That is the asymmetric calibration of GPTAQ (Li et al., arXiv 2504.02692).
+So each matrix corrects the errors before it, as in GPTAQ (Li et al., arXiv 2504.02692).
 """
 
 import collections
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
-from jax import lax
 
-from jaxquant.calibration.grams import WeightedGram, add_weighted_gram
-from jaxquant.calibration.input_statistics import Moments
-from jaxquant.calibration.intercepted import (
-    ArrayFn,
-    InterceptedProduct,
-    InterceptedWeight,
-    MatrixId,
-    WeightLeaf,
-)
-from jaxquant.calibration.sensitivity import RowWeights, Sensitivity
-from jaxquant.calibration.walk import Operation, Steps, Streams, Walker, has_weight
-from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.format import Format
-from jaxquant.formats.qarray import QArray
-from jaxquant.rounding.encode import Statistics
-from jaxquant.rounding.quantize import quantize_unplaced
-from jaxquant.transform.tracing import Traced
-from jaxquant.transform.weight import Weight
+from jaxquant.calibration import grams
+from jaxquant.calibration.grams import Gram, counted_rows, dot, row_weights
+from jaxquant.calibration.groups import Group
+from jaxquant.calibration.matrices import MatrixCache
+from jaxquant.calibration.measure import Measurements
+from jaxquant.calibration.progress import weights_bar
+from jaxquant.calibration.rounded import Leaves, Rounded
+from jaxquant.calibration.runs import Run, Values, float_rows
+from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
+from jaxquant.calibration.store import Store, Stored
+from jaxquant.rounding.calibrated import Inputs, round_matrix, stored_inputs
+
+Pull = Callable[[jax.Array], jax.Array]  # As `round_matrix` takes it.
 
 
-class SequentialRounding:
-    """The matrices that are quantized so far, and the inputs of those that are next."""
+@dataclasses.dataclass
+class _Paused:
+    """Where one batch has got to."""
 
+    step: int = 0
+    uses: list[MatrixUse] = dataclasses.field(default_factory=list)  # Of that step.
+    values: dict[int, Stored] = dataclasses.field(default_factory=dict)
+    changed: dict[int, Stored] = dataclasses.field(default_factory=dict)  # In the quantized model.
+
+
+class _State(NamedTuple):
+    done: dict[int, Leaves]
+    batches: list[_Paused]
+
+
+class _Rows(NamedTuple):
+    """The inputs of a matrix in one batch."""
+
+    x: jax.Array
+    float_x: jax.Array
+    weights: np.ndarray
+
+
+def round_in_order(
+    runs: Sequence[Run], measured: Measurements, measures: Store, rounded: Rounded, uses_gptq: bool
+) -> None:
+    """Fills `rounded`. `measures` holds the arrays of `measured`."""
+    _Rounding(runs, measured, measures, rounded, uses_gptq).run()
+
+
+class _Rounding:
     def __init__(
         self,
-        leaves: Mapping[int, WeightLeaf],
-        formats: Mapping[int, Format | None],
-        measured: dict[MatrixId, Sensitivity],
-        on_progress: Callable[[int], Any],
+        runs: Sequence[Run],
+        measured: Measurements,
+        measures: Store,
+        rounded: Rounded,
+        uses_gptq: bool,
     ) -> None:
-        self.leaves, self._formats, self._measured = leaves, formats, measured
-        self._on_progress = on_progress
-        self._done: dict[MatrixId, QArray] = {}
-        self._decoded: dict[MatrixId, jax.Array] = {}
-        self._inputs: dict[MatrixId, WeightedGram] = collections.defaultdict(WeightedGram)
-        self._errors: dict[MatrixId, jax.Array] = {}
+        self._runs, self._measured, self._measures = runs, measured, measures
+        self._rounded, self._store, self._uses_gptq = rounded, rounded.store, uses_gptq
+        fresh = _State({}, [_Paused() for _ in runs])
+        self._state: _State = self._store.resume((_State, _Paused, MatrixUse)) or fresh
+        rounded.done = self._state.done
+        self._group_of = {m: g for g in measured.groups if g.is_sequential for m in g.matrices}
+        self._open = {m for m in rounded.formats if m not in rounded.done}
 
-    def run(
-        self, batches: Sequence[Traced], row_weights: Sequence[RowWeights]
-    ) -> dict[int, QArray]:
-        stacks = {
-            i: [MatrixId(i, position) for position in range(math.prod(leaf.stack))]
-            for i, leaf in self.leaves.items()
-            if self._formats[i]
-        }
-        pairs = zip(batches, row_weights, strict=True)
-        running = [_FloatAndQuantizedRun(self, weights).walk(traced) for traced, weights in pairs]
-        while running and len(self._done) < sum(map(len, stacks.values())):
-            running = [steps for steps in running if next(steps, "ended") is None]
-            self._decoded.clear()
-            while self._inputs:
-                matrix, inputs = self._inputs.popitem()
-                self._round(matrix, inputs.moments(), self._errors.pop(matrix, None))
-        return {i: self._stacked(i, matrices) for i, matrices in stacks.items()}
+    def run(self) -> None:
+        total, left = (sum(map(self._size, own)) for own in (self._rounded.formats, self._open))
+        with weights_bar(total, initial=total - left) as self._bar:
+            self._round_for_float_inputs()
+            self._round_for_quantized_inputs()
+            for matrix in sorted(self._open):  # A near tie may have gone the other way this time.
+                self._round([matrix], {})
+        self._state.batches.clear()
+        self._store.commit(self._state)
 
-    def _stacked(self, leaf: int, matrices: Sequence[MatrixId]) -> QArray:
-        def stack(*parts: jax.Array) -> jax.Array:
-            return jnp.stack(parts).reshape(*self.leaves[leaf].stack, *parts[0].shape)
+    def _round_for_float_inputs(self) -> None:
+        """A table, or a matrix that is used twice, is needed before its inputs are all known."""
+        for matrix in sorted(self._open - self._group_of.keys()):
+            found = self._measured.sensitivities.get(matrix)
+            moments = self._measures.get_tree(found and found.input_moments)
+            self._round([matrix], {} if moments is None else self._in_each_basis([matrix], moments))
+            self._store.commit(self._state)
 
-        return jax.tree.map(stack, *map(self._quantized, matrices))
+    def _round_for_quantized_inputs(self) -> None:
+        last_committed = None
+        while self._open and (waiting := self._advance_all()):
+            for group in self._ready(waiting):
+                self._round_group(group, waiting[group])
+            batch = min(batch for own in waiting.values() for batch, _ in own)
+            segment = self._runs[batch].tape.segments_after(self._state.batches[batch].step)
+            if segment != last_committed:
+                self._store.commit(self._state)
+                last_committed = segment
 
-    def float_values(self, matrix: MatrixId) -> jax.Array:
-        return self.leaves[matrix.leaf].matrix(matrix.position)
+    def _size(self, matrix: int) -> int:
+        leaf = self._rounded.matrices.leaf_of(matrix)
+        return leaf.channels * leaf.depth
 
-    def quantized_values(self, matrix: MatrixId) -> jax.Array:
-        if self._formats[matrix.leaf] is None:
-            return self.float_values(matrix)
-        if matrix not in self._decoded:
-            self._decoded[matrix] = dequantize(self._quantized(matrix))
-        return self._decoded[matrix]
+    def _advance_all(self) -> dict[Group, list[tuple[int, MatrixUse]]]:
+        """Runs each batch up to a matrix that is not rounded. Returns who waits for each group."""
+        readers = float_rows(self._rounded.matrices), MatrixCache(self._rounded.rows)
+        waiting = collections.defaultdict(list)
+        for batch, paused in enumerate(self._state.batches):
+            self._advance(self._runs[batch], paused, *readers)
+            first_in_group: dict[Group, int] = {}
+            for use in paused.uses:
+                if use.matrix in self._open:
+                    group = self._group_of[use.matrix]
+                    if first_in_group.setdefault(group, use.matrix) == use.matrix:
+                        waiting[group].append((batch, use))
+        return waiting
 
-    def needs_inputs(self, matrix: MatrixId) -> bool:
-        """A reused matrix needs none: it is rounded for the float inputs of all its uses."""
-        is_open = self._formats[matrix.leaf] is not None and matrix not in self._done
-        return is_open and not self._measured[matrix].is_reused
+    def _advance(self, run: Run, paused: _Paused, floats: ReadRows, quantized: ReadRows) -> None:
+        tape, store = run.tape, self._store
+        values: Values = {}
+        changed: Values = {}
+        paused.uses = []
+        while paused.step < len(tape.steps):
+            step = tape.steps[paused.step]
+            for own, stored in ((values, paused.values), (changed, paused.changed)):
+                own |= {
+                    n: store.get(stored[n]) for n in step.inputs if n in stored and n not in own
+                }
+            args = run.read(step.inputs, values)
+            changed_args = [changed.get(n) for n in step.inputs]
+            if isinstance(step, MatrixStep):
+                uses = step.uses(args, run.devices)
+                if self._open.intersection(use.matrix for use in uses):
+                    paused.uses = uses
+                    break
+                x = args[0] if changed_args[0] is None else changed_args[0]
+                results: Any = (
+                    [step.forward(args, uses, floats)],
+                    [step.forward([x], uses, quantized)],
+                )
+            else:
+                results = step.program.side_by_side(args, changed_args)
+            for own, arrays in zip((values, changed), jax.block_until_ready(results), strict=True):
+                own |= {n: a for n, a in zip(step.outputs, arrays, strict=True) if a is not None}
+            for n in step.inputs:
+                if tape.last_use[n] == paused.step:
+                    for holder in (values, changed, paused.values, paused.changed):
+                        holder.pop(n, None)
+            paused.step += 1
+        for own, stored in ((values, paused.values), (changed, paused.changed)):
+            if paused.uses:
+                stored |= {n: store.put(a) for n, a in sorted(own.items()) if n not in stored}
+            else:
+                stored.clear()
 
-    def add_inputs(
-        self, matrix: MatrixId, x: jax.Array, float_x: jax.Array, weights: np.ndarray | None
+    def _ready(self, waiting: Mapping[Group, list[tuple[int, MatrixUse]]]) -> list[Group]:
+        """Those that no other batch will come to. If batches differ in their order, the first."""
+        ready = [g for g, own in waiting.items() if set(g.batches) <= {batch for batch, _ in own}]
+        return ready or list(waiting)[:1]
+
+    def _inputs(self, waiting: Sequence[tuple[int, MatrixUse]]) -> Iterator[_Rows]:
+        for batch, use in waiting:
+            run, paused = self._runs[batch], self._state.batches[batch]
+            number = run.tape.steps[paused.step].inputs[0]
+            if (effects := self._measured.effects.get((batch, number))) is None:
+                continue
+            stored, changed = paused.values.get(number), paused.changed.get(number)
+            float_x = self._store.get(stored) if stored else run.given(number)
+            x = self._store.get(changed) if changed else float_x
+            weights = row_weights(run.devices.on_host(use.own(self._measures.get(effects))))
+            yield _Rows(use.own(x), use.own(float_x), weights)
+
+    def _round_group(self, group: Group, waiting: Sequence[tuple[int, MatrixUse]]) -> None:
+        matrices = [matrix for matrix in group.matrices if matrix in self._open]
+        gram, count = Gram("all" if self._uses_gptq else 1), 0
+        for rows in self._inputs(waiting):
+            gram.add(rows.x, rows.weights)
+            count += rows.weights.size
+        if not gram.sample_size:
+            return self._round(matrices, {})
+        moments, divisor = grams.input_moments(gram.pop_sums(), gram.sample_size)
+        moments = moments[0] if self._uses_gptq else moments.ravel()
+        inputs = self._in_each_basis(matrices, moments)
+        del moments  # It is as large as the factor that replaces it.
+        pull = self._pull(matrices, waiting, count, divisor) if self._uses_gptq else None
+        self._round(matrices, inputs, pull)
+
+    def _pull(
+        self,
+        matrices: list[int],
+        waiting: Sequence[tuple[int, MatrixUse]],
+        count: int,
+        divisor: Any,
+    ) -> Pull:
+        """The least-squares weights are `w + w @ (float_x - x).T @ x @ inv(x.T @ x)`."""
+
+        def summed(w: jax.Array | None) -> jax.Array:
+            total = None
+            for rows in self._inputs(waiting):
+                total = jax.block_until_ready(_add_errors(total, w, *rows, divisor))
+            assert total is not None
+            return total
+
+        leaves = list(map(self._rounded.matrices.leaf_of, matrices))
+        channels, depth = sum(leaf.channels for leaf in leaves), leaves[0].depth
+        if 2 * count * channels < (count + channels) * depth:  # It is less work in this order.
+            return summed
+        return functools.partial(_times, summed(None))
+
+    def _in_each_basis(self, matrices: list[int], moments: jax.Array) -> dict[bool, Inputs]:
+        """By whether a format rotates."""
+        inputs = {}
+        for rotate in {self._rounded.formats[matrix].rotate for matrix in matrices}:
+            columns = self._rounded.matrices.columns(matrices) if rotate else None
+            inputs[rotate] = jax.block_until_ready(stored_inputs(moments, columns))
+        return inputs
+
+    def _round(
+        self, matrices: list[int], inputs: Mapping[bool, Inputs], pull: Pull | None = None
     ) -> None:
-        inputs = self._inputs[matrix]
-        if weights is not None:
-            inputs.add(x, weights)
-            errors = self._errors.get(matrix)
-            self._errors[matrix] = add_weighted_gram(errors, x, float_x - x, weights)
-
-    def _quantized(self, matrix: MatrixId) -> QArray:
-        if matrix not in self._done:
-            self._round(matrix, self._measured[matrix].input_moments(), None)
-        return self._done[matrix]
-
-    def _round(self, matrix: MatrixId, moments: Moments | None, errors: jax.Array | None) -> None:
-        if matrix in self._done:
-            return
-        w, axes = jnp.asarray(self.float_values(matrix)), self.leaves[matrix.leaf].axes
-        output_moments = self._measured.pop(matrix).output_moments()
-        statistics = moments and Statistics(moments.regularized(), output_moments)
-        if moments and statistics and errors is not None:
-            # This is the factor by which `regularized` shrank the correlations.
-            unit = np.diagonal(moments.sums).mean() * (1 + moments.damping()[0])
-            w = _corrected(w, statistics.inputs, errors / (unit or 1), axes)
-        fmt: Any = self._formats[matrix.leaf]
-        q = quantize_unplaced(w, fmt, axes, 0, "gptq" if moments else "search", statistics)
-        self._done[matrix] = jax.block_until_ready(q)
-        self._on_progress(q.size)
+        for matrix in matrices:
+            found, fmt = self._measured.sensitivities.get(matrix), self._rounded.formats[matrix]
+            outputs = self._measures.get_tree(found.outputs) if found and inputs else None
+            rows = self._rounded.matrices.rows(matrix)
+            q = round_matrix(rows, fmt, inputs.get(fmt.rotate), outputs, pull)
+            self._rounded.add(matrix, rows, q)
+            self._open.remove(matrix)
+            self._bar.update(q.size)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _corrected(w: jax.Array, moments: jax.Array, errors: jax.Array, axes: tuple[int, ...]) -> Any:
-    """The least-squares weights, `w + inv(x.T @ x) @ errors @ w`.
-
-    `moments` is `x.T @ x` after regularization, and `errors` is `x.T @ (float_x - x)`.
-    """
-    front = jnp.moveaxis(w, axes, range(len(axes)))
-    columns = front.reshape(len(moments), -1).astype(jnp.float32)
-    target = jnp.dot(errors, columns, precision=lax.Precision.HIGHEST)
-    change = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(moments), target)
-    corrected = (columns + change).astype(w.dtype).reshape(front.shape)
-    return jnp.moveaxis(
-        jnp.where(jnp.isfinite(corrected), corrected, front), range(len(axes)), axes
-    )
-
-
-class _FloatAndQuantizedRun:
-    """Runs one batch through both models."""
-
-    def __init__(self, rounding: SequentialRounding, row_weights: RowWeights) -> None:
-        self._rounding, self._row_weights = rounding, iter(row_weights)
-        self._interceptors = (
-            _ModelInterceptor(rounding.float_values),
-            _ModelInterceptor(rounding.quantized_values),
-        )
-
-    def walk(self, traced: Traced) -> Steps:
-        leaves = self._rounding.leaves
-
-        def for_both_models(i: int, array: Any) -> Streams:
-            if i not in leaves:
-                return (dequantize(array),) * 2
-            return tuple(InterceptedWeight.of(i, leaves[i], model) for model in self._interceptors)
-
-        args = [for_both_models(i, array) for i, array in enumerate(traced.arrays)]
-        return Walker(2, self._apply).walk(traced.jaxpr, args)
-
-    def _apply(self, operation: Operation, args: list[Streams]) -> Steps:
-        float_args, quantized_args = [a for a, _ in args], [b for _, b in args]
-        if all(a is b for a, b in args):
-            return [(y, y) for y in operation(float_args)]
-        if has_weight(args) and self._record_inputs(operation, float_args, quantized_args):
-            yield
-        pairs = zip(operation(float_args), operation(quantized_args), strict=True)
-        # Both take the float model's decisions, such as its routing, so that their rows match.
-        return [(a, b if _is_float(a) else a) for a, b in pairs]
-
-    def _record_inputs(
-        self, operation: Operation, float_args: list[Any], quantized_args: list[Any]
-    ) -> bool:
-        """Whether the operation multiplies by a matrix that still waits for its inputs."""
-        float_model, quantized_model = self._interceptors
-        float_products = float_model.products_of(operation, float_args)
-        products = quantized_model.products_of(operation, quantized_args) if float_products else []
-        must_wait = False
-        for float_product, product in zip(float_products, products, strict=True):
-            weights = next(self._row_weights)
-            if self._rounding.needs_inputs(product.matrix):
-                self._rounding.add_inputs(product.matrix, product.x, float_product.x, weights)
-                must_wait = True
-        return must_wait
+@jax.jit
+def _add_errors(
+    total: jax.Array | None,
+    w: jax.Array | None,
+    x: jax.Array,
+    float_x: jax.Array,
+    weights: jax.Array,
+    divisor: jax.Array,
+) -> jax.Array:
+    """`total + w @ (float_x - x).T @ (weights * x) / divisor`, where `w` may be left out."""
+    errors = counted_rows(float_x - x, weights) * (weights.reshape(-1, 1) / divisor)
+    new = dot((errors if w is None else dot(errors, w.T)).T, counted_rows(x, weights))
+    return new if total is None else total + new
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Weight) or jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
-
-
-class _ModelInterceptor:
-    """Runs the products of one model, float or quantized, or only lists them."""
-
-    def __init__(self, values_of: Callable[[MatrixId], jax.Array]) -> None:
-        self._values_of = values_of
-        self._skipped: list[InterceptedProduct] | None = None
-
-    def products_of(self, operation: Operation, args: list[Any]) -> list[InterceptedProduct]:
-        """The products that `operation` would compute. It runs with zeros for their results."""
-        products: list[InterceptedProduct] = []
-        self._skipped = products
-        operation(args)
-        self._skipped = None
-        return products
-
-    def product(self, product: InterceptedProduct) -> jax.Array:
-        if self._skipped is None:
-            return product.multiply(self._values_of(product.matrix))
-        self._skipped.append(product)
-        return jnp.zeros(product.shape, jnp.float32)
-
-    def values(self, matrix: MatrixId, select: ArrayFn) -> jax.Array:
-        return select(self._values_of(matrix))
+@jax.jit
+def _times(errors: jax.Array, w: jax.Array) -> jax.Array:
+    return dot(w, errors)

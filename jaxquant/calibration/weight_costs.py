@@ -19,10 +19,9 @@ from jaxquant.calibration.differences import (
     Batch,
     Differences,
     custom_distance,
-    is_float,
     numeric_outputs,
 )
-from jaxquant.calibration.distances import Distance, random_direction
+from jaxquant.calibration.distances import Distance, is_float, random_direction
 from jaxquant.calibration.programs import jit_arrays
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.formats.dequantize import dequantize

@@ -110,7 +110,7 @@ def _checked_result(operands: tuple[QArray, ...], scale: jax.Array | None) -> QA
     dtypes = {q.dtype for q in operands}
     floats = jax.ShapeDtypeStruct(shape, lead.dtype if len(dtypes) == 1 else jnp.float32)
     layout = checked_layout(shape, grouped_axes(lead), stack_ndim(lead))
-    return jax.eval_shape(lambda w: encode(w, None, fmt, layout, "absmax"), floats)
+    return jax.eval_shape(lambda w: encode(w, fmt, layout, "absmax"), floats)
 
 
 def _varies_by_channel(scale: jax.Array, lead: QArray, shape: tuple[int, ...]) -> bool:

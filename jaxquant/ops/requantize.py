@@ -59,7 +59,7 @@ def _with_fitted_scales(operation: Operation, result: QArray, operands: Sequence
     ranges = _fused_ranges(*in_groups(outcome(operands), result.format, result.layout))
     # The barrier makes XLA compute the floats again, which is far faster than keeping them.
     operands, ranges = lax.optimization_barrier((operands, ranges))
-    q = encode_rows(outcome(operands), None, result.format, result.layout, "absmax", ranges)
+    q = encode_rows(outcome(operands), result.format, result.layout, "absmax", ranges)
     return dataclasses.replace(q, dtype=result.dtype)
 
 

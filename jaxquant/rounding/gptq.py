@@ -6,7 +6,7 @@ channels can make up for earlier ones in the same way, as in YAQA (Tseng et al.,
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,51 +23,66 @@ CHANNEL_TURNS = 8
 _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
+class Factor(NamedTuple):
+    """Second moments `H`, as an upper triangular `U` with `U @ U.T == H[order][:, order]`."""
+
+    order: Any  # That of rounding.
+    upper: Any
+
+
 def gptq_levels(
     rows: jax.Array,
     scales: jax.Array,
     offsets: jax.Array | None,
-    moments: jax.Array,
+    inputs: Factor,
     fmt: Format,
-    output_moments: jax.Array | None = None,
+    outputs: Factor | None = None,
 ) -> jax.Array:
     """The levels of `rows[channels, depth]`, chosen greedily to minimize `trace(E H E^T G)`.
 
-    `E` is the rounding error, `H` is `moments`, and `G` is `output_moments` or the identity.
+    `E` is the rounding error, and `G` is the identity unless `outputs` gives it.
 
     Args:
       scales, offsets: float32 `[channels or 1, groups]`.
-      moments: the inputs' second moments, `[depth, depth]`, which must be positive definite.
-      output_moments: those of the gradients of the products, for runs of consecutive channels, as
+      inputs: of `H`, the inputs' second moments.
+      outputs: of `G`, those of the gradients of the products, for runs of consecutive channels, as
         `[runs, length, length]`. `CHANNEL_TURNS` divides the length, and the last run is padded.
     """
-    order, factor = ordered_cholesky(moments)
+    order, factor = inputs
     feedback = jnp.tril((factor / jnp.diagonal(factor)[None]).T, -1)
     round_rows = functools.partial(_round_rows, order=order, feedback=feedback, fmt=fmt)
     rows = rows.astype(jnp.float32)
-    if output_moments is None:
+    if outputs is None:
         return round_rows(rows, scales, offsets)[0]
-    return _round_in_turns(round_rows, rows, (scales, offsets), output_moments)
+    return _round_in_turns(round_rows, rows, (scales, offsets), outputs)
 
 
-def ordered_cholesky(moments: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The order of rounding, and an upper triangular `U` with `U @ U.T == H[order][:, order]`."""
+def ordered_cholesky(moments: jax.Array) -> Factor:
+    """`moments` must be positive definite."""
     # GPTQ's "act-order": the largest input goes first, while most weights can absorb its error.
     order = jnp.argsort(-jnp.diagonal(moments))
     backward = order[::-1]
-    return order, jnp.linalg.cholesky(moments[backward][:, backward])[::-1, ::-1]
+    # Moments are symmetric, and LAPACK takes the transpose without a copy.
+    lower = lax.linalg.cholesky(moments[backward][:, backward].T, symmetrize_input=False)
+    return Factor(order, lower[::-1, ::-1])
+
+
+def solve(moments: Factor, rows: jax.Array) -> jax.Array:
+    """`rows @ inv(H)`."""
+    divide = functools.partial(jax.scipy.linalg.solve_triangular, moments.upper.T, lower=True)
+    return divide(divide(rows[:, moments.order].T, trans="T")).T[:, jnp.argsort(moments.order)]
 
 
 def _round_in_turns(
     round_rows: Callable[..., tuple[jax.Array, jax.Array]],
     rows: jax.Array,
     grids: tuple[jax.Array, jax.Array | None],
-    output_moments: jax.Array,
+    outputs: Factor,
 ) -> jax.Array:
     """Each turn rounds the next few channels of every run, after feeding back earlier errors."""
-    runs, length, _ = output_moments.shape
+    order, factors = outputs.order, outputs.upper.astype(jnp.float32)
+    runs, length = order.shape
     width, depth = length // CHANNEL_TURNS, rows.shape[1]
-    order, factors = jax.vmap(ordered_cholesky)(output_moments)
     channels = order + length * jnp.arange(runs)[:, None]
 
     def take_turn(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -25,7 +25,7 @@ from jaxquant.formats.sharding import (
     warn_if_replicated,
 )
 from jaxquant.formats.trees import PyTree, Shape, types_of
-from jaxquant.rounding.encode import Method, Statistics, encode
+from jaxquant.rounding.encode import Method, encode
 from jaxquant.rounding.scales import check_scales_fit
 
 UNCALIBRATED_METHODS = ("absmax", "search")
@@ -101,7 +101,7 @@ def zeros_like(
 @functools.partial(jax.jit, static_argnums=range(4))
 def _zeros(shape: Shape, dtype: np.dtype, fmt: Format, layout: Layout) -> QArray:
     def of_shape(shape: Sequence[int]) -> QArray:
-        return with_fixed_signs(_quantize(jnp.zeros(shape, dtype), None, fmt, layout, "absmax"))
+        return with_fixed_signs(_quantize(jnp.zeros(shape, dtype), fmt, layout, "absmax"))
 
     def repeated(leaf: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
         is_whole_row = leaf.shape[-1] == whole.shape[-1]  # The count of block scales differs.
@@ -117,7 +117,6 @@ def quantize_unplaced(
     axis: int | Sequence[int] | None,
     batch_dims: int | None,
     method: Method,
-    statistics: Statistics | None = None,
 ) -> QArray:
     """`quantize`, without checking the scales' range or moving the result to where `w` is."""
     if isinstance(w, QArray):
@@ -132,7 +131,7 @@ def quantize_unplaced(
     float_dtype("w.dtype", jax.dtypes.canonicalize_dtype(jnp.result_type(w)))
     w = jnp.asarray(w)
     layout = checked_layout(w.shape, axis, batch_dims)
-    return _quantize(in_device_memory(w), statistics, fmt, layout, method)
+    return _quantize(in_device_memory(w), fmt, layout, method)
 
 
 def quantize_rows(values: jax.Array, like: QArray, axis: int) -> QArray:
@@ -149,21 +148,19 @@ def check_method(method: object, allowed: Sequence[str]) -> None:
 
 
 @functools.partial(jax.jit, static_argnames=("fmt", "layout", "method"))
-def _quantize(
-    w: jax.Array, statistics: Statistics | None, fmt: Format, layout: Layout, method: Method
-) -> QArray:
+def _quantize(w: jax.Array, fmt: Format, layout: Layout, method: Method) -> QArray:
     """The leaves are sharded over explicit mesh axes as `w` is."""
 
-    def run(w: jax.Array, statistics: Statistics | None) -> QArray:
-        return encode(without_gradient("`quantize`", w), statistics, fmt, layout, method)
+    def run(w: jax.Array) -> QArray:
+        return encode(without_gradient("`quantize`", w), fmt, layout, method)
 
     mesh = explicit_mesh(w)
     if mesh is None:
-        return run(w, statistics)
+        return run(w)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        types = jax.eval_shape(run, *types_of((w, statistics)))
+        types = jax.eval_shape(run, types_of(w))
     specs = fitted_specs(types, jax.typeof(w).sharding.spec, mesh.shape)
-    return with_result_sharding(run, specs, w, statistics)
+    return with_result_sharding(run, specs, w)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -32,7 +32,7 @@ _MOST_COARSE_GROUPS = 0.75
 
 
 def store_scales(q: QArray) -> QArray:
-    """Rounds the float32 scales of `q` as its format says."""
+    """Rounds the float32 scales of `q` as its format says. Its centre is `double_quantize`'s."""
     fmt = q.format
     if not has_byte_scales(fmt):
         return dataclasses.replace(q, scales=round_scales(q.scales, fmt.scale_dtype, slack(fmt)))
@@ -43,7 +43,7 @@ def store_scales(q: QArray) -> QArray:
     if fmt.scale_dtype == E4M3:
         (codes, block_scales), centre = round_to_e4m3(flat, slack(fmt)), None
     else:
-        codes, block_scales, centre = double_quantize(flat, fmt)
+        codes, block_scales, centre = double_quantize(flat, fmt, q.centre)
     codes, block_scales = codes.reshape(q.scales.shape), with_whole_rows(block_scales)
     return dataclasses.replace(q, scales=codes, block_scales=block_scales, centre=centre)
 
@@ -74,15 +74,19 @@ def round_to_e4m3(wanted: jax.Array, slack: float) -> tuple[jax.Array, jax.Array
     return bits + short.astype(jnp.uint8), unit
 
 
-def double_quantize(wanted: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array, jax.Array]:
+def double_quantize(
+    wanted: jax.Array, fmt: Format, centre: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Encodes `wanted[*stack, count]` as `tree[codes] * block_scales + centre`, as QLoRA does.
 
-    Returns the uint8 codes, the block scales and the centre.
+    Returns the uint8 codes, the block scales and the centre. Parts of a matrix are given the
+    `centre` of the first part, which itself is given NaN.
     """
     block, dtype = fmt.double_quant, fmt.scale_dtype
     # Any scale serves a group of zeros, so such a group need not widen its block's range. But a
     # table with no zero needs a scale of exactly zero for it.
-    centre = _robust_centre(wanted) * float(0 in element_of(fmt).values)
+    own = _robust_centre(wanted) * float(0 in element_of(fmt).values)
+    centre = own if centre is None else jnp.where(jnp.isnan(centre), own, centre)
     wanted = jnp.where(wanted == 0, centre, wanted)
     blocks = split_groups(wanted, min(block, max(1, wanted.shape[-1])), "edge")
     deviation = blocks - centre[..., None]

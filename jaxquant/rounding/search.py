@@ -1,6 +1,7 @@
 """`method="search"`: tries many scales and offsets for each group, and keeps the best."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -39,16 +40,20 @@ T = TypeVar("T")
 def guess_mean_squares(rows: jax.Array) -> jax.Array:
     """Guesses each input's relative mean square from the weights, when there is no calibration.
 
-    The guess is `max(r, 1 / r)`, where `r` is the mean square of the input's weights over that of
-    all weights. In a language model, large inputs tend to have small weights in the layers, and
-    large ones in the head.
+    The guess is `max(r, 1 / r)`, where `r` is from `column_sizes`. In a language model, large
+    inputs tend to have small weights in the layers, and large ones in the head.
     """
+    ratio = column_sizes(rows)
+    return jnp.maximum(ratio, 1 / ratio)
+
+
+def column_sizes(rows: jax.Array) -> jax.Array:
+    """The mean square of each input's weights over that of all. Every channel counts alike."""
     channels = tuple(range(rows.ndim - 1))
     rows = rows.astype(jnp.float32)
     squares = jnp.square(divide(rows, jnp.abs(rows).max(-1, keepdims=True)))
     sums = jnp.nansum(squares / squares.mean(-1, keepdims=True), channels)
-    ratio = (sums + _PRIOR_CHANNELS) / (sums.mean(-1, keepdims=True) + _PRIOR_CHANNELS)
-    return jnp.maximum(ratio, 1 / ratio)
+    return (sums + _PRIOR_CHANNELS) / (sums.mean(-1, keepdims=True) + _PRIOR_CHANNELS)
 
 
 def weighted_error(
@@ -64,15 +69,15 @@ def weighted_error(
 
     Args:
       groups: float32 `[*channels, groups, length]`.
-      mean_squares: of the inputs, `[depth]`.
+      mean_squares: of the inputs, `[depth]` or `[*channels, depth]`.
       largest: the magnitude under each scale. Dividing by it keeps the squares within range.
       over: the axes of `groups` that one scale covers.
     """
-    unit, channels = largest[..., None], range(groups.ndim - 2)
+    unit = largest[..., None]
     squares = jnp.square(divide(groups, unit))
     # An unweighted error would favour clipping large weights, which harms a model.
     importance = jnp.sqrt(squares + squares.mean(over, keepdims=True))
-    importance *= lax.expand_dims(split_groups(mean_squares, groups.shape[-1]), channels)
+    importance *= lax.broadcast_to_rank(split_groups(mean_squares, groups.shape[-1]), groups.ndim)
 
     def error(grid: Grid) -> jax.Array:
         offsets = zero_points(grid.low, grid.scales, fmt) if fmt.offset == "int" else grid.offsets
@@ -127,10 +132,14 @@ def _best(
 ) -> T:
     """For each group, the best of `start` and each `vary(trial)`. An error of NaN never wins."""
 
-    def attempt(state: tuple[T, jax.Array], trial: jax.Array) -> tuple[tuple[T, jax.Array], None]:
-        candidate = vary(trial)
+    # `start` has the loop's first turn, so that `error` is compiled only once.
+    def attempt(state: tuple[T, jax.Array], turn: Any) -> tuple[tuple[T, jax.Array], None]:
+        is_first, trial = turn
+        candidate = jax.tree.map(functools.partial(jnp.where, is_first), start, vary(trial))
         outcome = candidate, error(candidate)
-        is_better = outcome[1] < state[1]
-        return jax.tree.map(lambda new, old: jnp.where(is_better, new, old), outcome, state), None
+        is_better = is_first | (outcome[1] < state[1])
+        return jax.tree.map(functools.partial(jnp.where, is_better), outcome, state), None
 
-    return lax.scan(attempt, (start, error(start)), trials)[0][0]
+    turns = np.arange(1 + len(trials)) == 0, np.concatenate([trials[:1], trials])
+    no_error = jnp.zeros_like(jax.tree.leaves(start)[0], jnp.float32)
+    return lax.scan(attempt, (start, no_error), turns)[0][0]

@@ -10,14 +10,12 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxquant.compat import open_jaxpr
-from jaxquant.transform.jaxprs import Atom
+from jaxquant.transform.jaxprs import CUSTOM_CALLS, Atom
 from jaxquant.transform.weight import Value
 
 Apply = Callable[[JaxprEqn, list[Value]], list[Value]]
 
 _MOST_PROGRAMS = 128
-# Their rules are new objects in each trace, and only a derivative needs those.
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
 
 def is_concrete(args: list[Value]) -> bool:
@@ -26,22 +24,29 @@ def is_concrete(args: list[Value]) -> bool:
 
 def run_compiled(apply: Apply, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
     """`apply(eqn, args)` for concrete `args`, as a program that equal equations share."""
-    return _program(apply, _KeyedEquation(_equation_key(eqn), eqn))(args)
+    return compiled(apply, eqn, equation_key(eqn))(args)
+
+
+def compiled(apply: Callable[..., Any], subject: Any, key: Hashable) -> Callable[..., Any]:
+    """`apply` under `jit`, with `subject` as its first argument. Equal keys share a program."""
+    return _program(apply, _Keyed(key, subject))
 
 
 @dataclasses.dataclass(frozen=True)
-class _KeyedEquation:
+class _Keyed:
     key: Hashable
-    eqn: JaxprEqn = dataclasses.field(compare=False)
+    subject: Any = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _program(apply: Apply, keyed: _KeyedEquation) -> Callable[[list[Value]], list[Value]]:
-    return jax.jit(lambda args: apply(keyed.eqn, args))
+def _program(apply: Callable[..., Any], keyed: _Keyed) -> Callable[..., Any]:
+    return jax.jit(lambda *args: apply(keyed.subject, *args))
 
 
-def _equation_key(eqn: JaxprEqn) -> Hashable:
-    names = ["call_jaxpr"] if eqn.primitive.name in _CUSTOM_CALLS else eqn.params
+def equation_key(eqn: JaxprEqn) -> Hashable:
+    """Equal for two equations that do the same to their operands."""
+    # Custom rules are new objects in each trace, and only a derivative needs those.
+    names = ["call_jaxpr"] if eqn.primitive.name in CUSTOM_CALLS else eqn.params
     return eqn.primitive, eqn.ctx, tuple((name, _parameter_key(eqn.params[name])) for name in names)
 
 
@@ -51,10 +56,10 @@ def _parameter_key(value: Any) -> Hashable:
     if not hasattr(value, "eqns"):
         return value
     jaxpr, consts = open_jaxpr(value)
-    return value if consts else _jaxpr_key(jaxpr)
+    return value if consts else jaxpr_key(jaxpr)
 
 
-def _jaxpr_key(jaxpr: Jaxpr) -> Hashable:
+def jaxpr_key(jaxpr: Jaxpr) -> Hashable:
     """Equal for two jaxprs that differ only in the identity of their variables."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     variables = [*inputs, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
@@ -65,5 +70,5 @@ def _jaxpr_key(jaxpr: Jaxpr) -> Hashable:
             return atom.aval, np.asarray(atom.val).tobytes()
         return numbers[atom]
 
-    steps = tuple((_equation_key(eqn), *map(operand, eqn.invars)) for eqn in jaxpr.eqns)
+    steps = tuple((equation_key(eqn), *map(operand, eqn.invars)) for eqn in jaxpr.eqns)
     return tuple(var.aval for var in inputs), steps, tuple(map(operand, jaxpr.outvars))

@@ -26,7 +26,8 @@ MOVES = (
 )
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated", product_p.name)
 
-_CALLS = ("jit", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "remat2", *CUSTOM_CALLS)  # Each runs one jaxpr, once, on its operands.
 _ONE_TO_ONE = ("device_put", "optimization_barrier")
 
 
@@ -54,6 +55,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+def called_jaxpr(eqn: JaxprEqn) -> Jaxpr:
+    """The body of one of `CALLS`, with its constants."""
+    return eqn.params["call_jaxpr" if eqn.primitive.name in CUSTOM_CALLS else "jaxpr"]
+
+
 def propagate(
     closed: Jaxpr, inputs: Sequence[Tags], step: Step, of_constants: Tags = frozenset()
 ) -> list[Tags]:
@@ -77,7 +83,7 @@ def _through(eqn: JaxprEqn, operands: list[Tags], step: Step) -> list[Tags]:
     name = eqn.primitive.name
     if name in _ONE_TO_ONE:
         return operands
-    if name in _CALLS:
+    if name in (*CALLS, "shard_map"):
         return propagate(inner_jaxprs(eqn)[0], operands, step)
     if name == "cond":
         branches = [propagate(branch, operands[1:], step) for branch in eqn.params["branches"]]

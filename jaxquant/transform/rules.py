@@ -38,7 +38,8 @@ def _join(eqn: JaxprEqn, *operands: Value) -> Weight | None:
     if 0 in result_type(eqn).shape:
         return None
     parts, axis = as_concatenation(eqn, operands)
-    return JoinedWeight.of([part for part in parts if part.shape[axis]], axis)
+    stacked = parts[0].stacked(parts, axis) if isinstance(parts[0], Weight) else None
+    return stacked or JoinedWeight.of([part for part in parts if part.shape[axis]], axis)
 
 
 def _reshape(eqn: JaxprEqn, weight: Weight) -> Weight | None:

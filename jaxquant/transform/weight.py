@@ -145,6 +145,10 @@ class Weight(abc.ABC):
         """The result of other elementwise arithmetic, among the weights `others` of one shape."""
         return None
 
+    def stacked(self, parts: Sequence[Value], axis: int) -> Self | None:
+        """`parts`, of which this is the first, joined along `axis` into one source."""
+        return None
+
     def gathered(self, source_axis: int, gather: Selector) -> Any:
         """The source after `gather` has joined all shards along this axis, if that is possible."""
         return None

@@ -2,25 +2,22 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 
 import jaxquant as jq
 from harness import reference
 from harness.reference import FORMATS, OTHER_FORMATS, assert_close, f64, relative_error
 from jaxquant import Format
-from jaxquant.calibration.discovery import find_uses
-from jaxquant.calibration.input_statistics import HostMoments, input_moments
-from jaxquant.rounding.gptq import gptq_levels
-from jaxquant.transform.tracing import trace
-from tests.transform import test_sharded_model as sharded
+from jaxquant.calibration import grams, sensitivity, sequential
+from jaxquant.rounding.gptq import gptq_levels, ordered_cholesky
 from tests.transform.test_convolutions import CONVOLUTIONS
 from tests.transform.test_experts import EXPERTS
 from tests.transform.test_joined import JOINED
-from tests.transform.test_nested import NESTED, layer, scan_layers
+from tests.transform.test_nested import NESTED, scan_layers
 from tests.transform.test_products import PRODUCTS
 
 
@@ -52,7 +49,7 @@ def test_the_levels_are_those_of_the_published_algorithm(correlated, normal):
         rest -= np.outer(rest[:, k] - want[:, k] * scale, inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     w, scales, moments = (jnp.float32(a) for a in (w, scales, moments))
-    levels = gptq_levels(w, scales, None, moments, Format("int4"))
+    levels = gptq_levels(w, scales, None, ordered_cholesky(moments), Format("int4"))
     np.testing.assert_array_equal(levels - 8, want)
 
 
@@ -75,6 +72,7 @@ def test_channels_make_up_for_one_another_as_gptq_does_on_the_kronecker_product(
             inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
         want.append(np.round(rest).reshape(run.shape))
     w, inputs, outputs = (jnp.float32(np.array(a)) for a in (w, inputs, outputs))
+    inputs, outputs = ordered_cholesky(inputs), jax.vmap(ordered_cholesky)(outputs)
     levels = gptq_levels(w, jnp.full((13, 1), 0.4), None, inputs, Format("int4"), outputs)
     np.testing.assert_array_equal(levels - 8, np.concatenate(want))
 
@@ -104,19 +102,34 @@ def test_poor_data_does_no_harm(flaw, normal):
     assert output_error(w, x, "nf4", "gptq", data) < 1.15 * output_error(w, x, "nf4", "absmax")
 
 
-def moments_of(fn, w, *batches, full=True):
-    use, _ = find_uses(trace(fn, (w, batches[0]), {}), [0])
-    ((_, found),) = input_moments(fn, w, [(x,) for x in batches], use, full)
-    return found, use[0]
+@pytest.fixture
+def grams_of(monkeypatch):
+    """Gives each matrix as rows, with the plain Gram matrix that it would be rounded for."""
+    seen = []
+
+    def round_matrix(rows, fmt, gram, *_):
+        seen.append((f64(rows), None if gram is None else f64(gram)))
+        return jq.quantize(rows, fmt, axis=1)
+
+    for module in (sequential, sensitivity):
+        monkeypatch.setattr(module, "row_weights", lambda effects: np.float32(effects > 0))
+    monkeypatch.setattr(grams, "input_moments", lambda sums, size: (sums, 1.0))
+    monkeypatch.setattr(sequential, "stored_inputs", lambda gram, rotate: gram)
+    monkeypatch.setattr(sequential, "round_matrix", round_matrix)
+
+    def grams_of(fn, w, *batches, method="gptq"):
+        calibration = [(x,) for x in batches]
+        jq.quantize_params(fn, w, batches[0], format="int8", method=method, calibration=calibration)
+        return seen
+
+    return grams_of
 
 
-def assert_moments_give_the_output(fn, w, x):
-    """For a function that is linear in `w`, `|fn(w)|^2` is the sum of `w.T @ moments @ w`."""
-    found, use = moments_of(fn, w, x)
-    rows = np.moveaxis(f64(w), use.axis, range(-len(use.axis), 0))
-    rows = rows.reshape(*w.shape[: use.batch_dims], -1, found.sums.shape[-1])
+def assert_grams_give_the_output(found, fn, w, x):
+    """For a function that is linear in `w`, `|fn(w)|^2` is the sum of `w.T @ gram @ w`."""
     want = sum(np.square(f64(y)).sum() for y in jax.tree.leaves(jax.jit(fn)(w, x)))
-    assert_close((rows @ f64(found.sums) * rows).sum(), want, 1e-4)
+    got = sum((rows @ gram * rows).sum() for rows, gram in found if gram is not None)
+    assert_close(got, want, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -129,100 +142,112 @@ def assert_moments_give_the_output(fn, w, x):
     ],
 )
 @pytest.mark.sweep
-def test_inputs_are_collected_in_the_stored_order(name, normal):
+def test_inputs_are_collected_in_the_stored_order(name, normal, grams_of):
     fn, w_shape, x_shape, *_ = (PRODUCTS | EXPERTS | CONVOLUTIONS | JOINED)[name]
-    assert_moments_give_the_output(fn, normal(*w_shape), normal(*x_shape))
+    w, x = normal(*w_shape), normal(*x_shape)
+    assert_grams_give_the_output(grams_of(fn, w, x), fn, w, x)
 
 
-def test_each_expert_has_its_own_inputs(normal):
-    experts = functools.partial(jnp.einsum, "ekn,tek->ten")
-    assert_moments_give_the_output(experts, normal(3, 40, 6), normal(5, 3, 40))
+def test_each_expert_has_its_own_inputs(normal, grams_of):
+    experts, w, x = (
+        functools.partial(jnp.einsum, "ekn,tek->ten"),
+        normal(3, 40, 6),
+        normal(5, 3, 40),
+    )
+    assert_grams_give_the_output(grams_of(experts, w, x), experts, w, x)
 
 
-@pytest.mark.parametrize("full", [True, False])
-def test_each_scanned_layer_has_its_own_inputs(full, normal):
+@pytest.mark.parametrize("method", ["gptq", "search"])
+def test_each_scanned_layer_gets_its_inputs_from_the_quantized_layers_before(
+    method, normal, grams_of
+):
     w, batches = normal(3, 40, 40) / 6, [normal(5, 40), normal(7, 40)]
-    found, _ = moments_of(scan_layers, w, *batches, full=full)
     x = f64(np.concatenate(batches))
-    for sums, matrix in zip(found.sums, w, strict=True):
-        assert_close(sums, x.T @ x if full else (x * x).sum(0))
-        x = np.tanh(x @ matrix)
-    assert found.counts.ravel().tolist() == [12] * 3
+    for (_, gram), matrix in zip(grams_of(scan_layers, w, *batches, method=method), w, strict=True):
+        assert_close(gram, x.T @ x if method == "gptq" else (x * x).sum(0))
+        x = np.tanh(x @ reference.decode(jq.quantize(matrix, "int8")))
+
+
+def test_a_wide_gram_matrix_is_put_together_from_its_panels(normal, grams_of):
+    x = normal(9, 1201)
+    ((_, gram),) = grams_of(linear, normal(1201, 2), x)
+    assert_close(gram, f64(x).T @ f64(x))
 
 
 @pytest.mark.parametrize("name", sorted(NESTED.keys() - {"cond"}))  # That uses it both ways.
 @pytest.mark.sweep
-def test_inputs_are_collected_inside_control_flow(name, normal):
+def test_inputs_are_collected_inside_control_flow(name, normal, grams_of):
     fn, shape, _ = NESTED[name]
     x = np.abs(normal(3, 40))
     x[0, 0] = 9  # Takes the branch that multiplies.
-    assert moments_of(fn, normal(*shape) / 6, x)[0].counts.any()
+    assert any(gram is not None for _, gram in grams_of(fn, normal(*shape) / 6, x))
 
 
-def test_scanned_experts_cost_one_moment_each(normal, monkeypatch):
-    def fn(w, x):
-        def layer(x, experts):
-            return jnp.einsum("tk,tkn->tn", x, experts[np.arange(40) % 4]), None
+def test_weights_that_share_an_input_share_its_gram_matrix(normal, grams_of, monkeypatch):
+    def fn(params, x):
+        hidden = jnp.tanh(x).astype(jnp.bfloat16)
+        return sum(hidden.astype(jnp.float32) @ w for w in params)
 
-        return jax.lax.scan(layer, x, w)[0]
-
-    computed, add = [], HostMoments.add
-    monkeypatch.setattr(
-        HostMoments, "add", lambda self, *a: computed.append(len(a[1])) or add(self, *a)
-    )
-    w, x = normal(6, 4, 32, 32), normal(40, 32)
-    jq.quantize_params(fn, w, x, format="int4", method="gptq", calibration=[(x,)])
-    assert computed == [4] * 6
+    added, add = [], grams.Gram.add
+    monkeypatch.setattr(grams.Gram, "add", lambda *args: added.append(args[1].shape) or add(*args))
+    assert len(grams_of(fn, [normal(40, 8) for _ in range(3)], normal(50, 40))) == 3
+    assert [shape[-1] for shape in added].count(40) == 1
 
 
-def test_a_large_model_is_calibrated_in_parts(monkeypatch, normal):
-    def apply(params, x, flag):
-        return functools.reduce(layer, params, x if flag == "on" else 0 * x)
+def test_arguments_that_are_no_arrays_may_differ_between_batches(normal, grams_of):
+    def apply(w, batch):
+        x, flag = batch
+        return (x if flag == "on" else 2 * x) @ w
 
-    params, x = [normal(40, 40) / 6 for _ in range(3)], normal(50, 40)
+    x = normal(50, 40)
+    ((_, gram),) = grams_of(apply, normal(40, 8), (x, "on"), (x, "off"))
+    assert_close(gram, 5 * f64(x).T @ f64(x))
 
-    def quantize():
-        batches = ((x * scale, "on") for scale in (1, 2))  # It can be read only once.
-        return jq.quantize_params(
-            apply, params, x, "on", format="int4", method="gptq", calibration=batches
+
+@pytest.mark.parametrize("method", ["gptq", "search"])
+def test_masked_padding_counts_for_nothing(method, correlated, normal):
+    def masked(params, x, ids, mask):
+        hidden = jnp.tanh((x + params["table"][ids]) @ params["up"])
+        return jnp.where(mask[:, None], hidden @ params["down"], 0)
+
+    params = {"table": normal(50, 100), "up": normal(100, 24) / 40, "down": normal(24, 8)}
+    x, ids, mask = correlated(200), np.arange(200) % 40, np.arange(200) < 120
+
+    def quantize(padding, padding_id):
+        batch = (
+            np.where(mask[:, None], x, np.float32(padding)),
+            np.where(mask, ids, padding_id),
+            mask,
         )
+        options = {"method": method, "calibration": [batch], "embeddings": True}
+        return jq.quantize_params(masked, params, *batch, format="int4", **options)
 
-    at_once = quantize()
-    monkeypatch.setattr("jaxquant.calibration.input_statistics._BYTES_AT_ONCE", 1)
-    jax.tree.map(np.testing.assert_array_equal, quantize(), at_once)
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.sweep
-def test_a_sharded_model(axis_type, normal):
-    mesh = sharded.make_mesh(axis_type)
-    params, x = sharded.place(mesh, normal)
-
-    def quantize(model, params, x):
-        return jq.quantize_params(
-            model, params, x, format="int4", method="gptq", calibration=[(x,)]
-        )
-
-    want = quantize(sharded.apply, *jax.device_get((params, x)))
-    model = functools.partial(
-        sharded.apply, out_sharding=sharded.ROWS if mesh.explicit_axes else None
-    )
-    with jax.set_mesh(mesh):
-        got = quantize(model, params, x)
-    assert got["up"].codes.addressable_shards[0].data.shape[0] == 128
-    for name in ("up", "down"):
-        assert np.mean(reference.levels_of(got[name]) == reference.levels_of(want[name])) > 0.99
+    chex.assert_trees_all_equal(quantize(0, 0), quantize(1e6, 45), quantize(np.nan, 49))
 
 
-def test_under_shard_map_a_cut_depth_is_only_searched(normal):
-    mesh = sharded.make_mesh()
-    params, x = sharded.place(mesh, normal)
-    model = sharded.per_shard(sharded.apply, mesh, sharded.SPECS)
-    with pytest.warns(UserWarning, match="no inputs of 'down'") as caught:
-        q = jq.quantize_params(model, params, x, format="int4", method="gptq", calibration=[(x,)])
+@pytest.mark.parametrize(
+    "finish",
+    [lambda y: y.argmax(-1), lambda y: jnp.where(np.arange(24)[None] > 0, y, -jnp.inf)],
+    ids=["integers", "infinities"],
+)
+def test_gptq_needs_no_gradient_and_no_finite_output(finish, correlated, normal):
+    w, data, x = normal(100, 24), correlated(1000), correlated(1000)
+    options = {"format": "nf4", "method": "gptq", "calibration": [(data,)]}
+    q = jq.quantize_params(lambda w, x: finish(x @ w), w, x, **options)
+    error = relative_error(f64(x) @ reference.decode(q), f64(x) @ w)
+    assert error < 0.6 * output_error(w, x, "nf4", "absmax")
+
+
+def test_a_weight_that_never_ran_is_searched_with_a_warning(normal):
+    def fn(params, x):
+        return jax.lax.cond(x[0, 0] > 99, lambda: x @ params["rare"], lambda: x @ params["usual"])
+
+    params, x = {"rare": normal(100, 24), "usual": normal(100, 24)}, normal(1000, 100)
+    with pytest.warns(UserWarning, match="no inputs of 'rare'") as caught:
+        q = jq.quantize_params(fn, params, x, format="int4", method="gptq", calibration=[(x,)])
     assert [warning.filename for warning in caught] == [__file__]
-    want = jq.quantize(params["down"], "int4", method="search")
-    np.testing.assert_array_equal(q["down"].codes, want.codes)
+    want = jq.quantize(params["rare"], "int4", method="search")
+    np.testing.assert_array_equal(reference.decode(q["rare"]), reference.decode(want))
 
 
 @pytest.mark.parametrize("fmt", [FORMATS[2], FORMATS[3], *OTHER_FORMATS[-3:]], ids=str)

@@ -320,3 +320,18 @@ def test_trees_that_do_not_fit_are_named():
         jq.compare(jnp.dot, q, LOGITS, [(LOGITS.T,)])
     with pytest.raises(ValueError, match="differ at 'extra'"):
         jq.compare(mlp, {"w": LOGITS}, {"w": q, "extra": q}, [(LOGITS,)], costliest=1)
+
+
+def test_a_generator_may_refill_one_buffer(normal):
+    params, data = {"w": normal(64, 8)}, [normal(4, 64), np.ones((4, 64), np.float32)]
+    qparams, buffer = {"w": jq.quantize(params["w"], "int4")}, np.empty((4, 64), np.float32)
+
+    def refilled():
+        for x in data:
+            buffer[...] = x
+            yield (buffer,)
+
+    result = jq.compare(lambda p, x: x @ p["w"], params, qparams, refilled(), costliest=1)
+    x = np.concatenate(data).astype(np.float64)
+    want = relative_error(x @ params["w"], x @ np.asarray(jq.dequantize(qparams["w"])))
+    assert result.costliest["w"] == pytest.approx(want, 1e-3)

@@ -7,14 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType
 
 import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
-from jaxquant.calibration.allocation import formats_with_kernels
+from jaxquant.calibration.compress import Budget, compressing
+from jaxquant.calibration.discovery import Use
+from jaxquant.calibration.matrices import WeightLeaf
+from jaxquant.calibration.menu import FORMATS, formats_with_kernels, nbytes_in
+from jaxquant.calibration.steps import MatrixStep
 from jaxquant.formats.elements import ELEMENTS
-from tests.transform import test_sharded_model as sharded
+from jaxquant.formats.format import as_format
+from jaxquant.formats.rotation import with_input_scales
 from tests.transform.checks import as_floats, is_quantized
 from tests.transform.test_convolutions import CONVOLUTIONS
 from tests.transform.test_experts import EXPERTS
@@ -199,23 +203,18 @@ def test_tables_are_weights_unless_where_leaves_them_out(layers):
 @pytest.mark.sweep
 def test_every_use_of_a_weight_is_calibrated(name, normal, monkeypatch):
     fn, w_shape, x_shape = USES[name][:3] if name in USES else (*NESTED[name][:2], (3, 40))
-    w, x, methods = normal(*w_shape) / 7, normal(*x_shape), []
+    w, x, had_inputs = normal(*w_shape) / 7, normal(*x_shape), []
     x.flat[0] = 9  # Takes the branch that multiplies.
 
-    def quantize(w, fmt, axes, batch_dims, method, moments):
-        methods.append(method)
-        return jq.quantize(w, "int8", axis=axes, batch_dims=batch_dims)
+    def round_matrix(rows, fmt, inputs, *_):
+        had_inputs.append(inputs is not None)
+        return jq.quantize(rows, fmt, axis=1)
 
-    monkeypatch.setattr("jaxquant.calibration.allocation.allocate", first_option)
-    monkeypatch.setattr("jaxquant.calibration.sequential.quantize_unplaced", quantize)
-    q = jq.compress(fn, w, [(x,)], bits=32)
-    assert "gptq" in methods
+    monkeypatch.setattr("jaxquant.calibration.sequential.round_matrix", round_matrix)
+    q = jq.compress(fn, w, [(x,)], bits=1000, formats=["int8"])
+    assert any(had_inputs)
     assert relative_error(reference.decode(q), w) < 0.02
     assert error_of(fn, jnp.asarray(w), q, x) < 0.05
-
-
-def first_option(options, budget):
-    return {i: own[0] for i, own in options.items()}
 
 
 def test_each_expert_is_rounded_for_its_own_rows(normal, inputs):
@@ -231,18 +230,114 @@ def test_each_expert_is_rounded_for_its_own_rows(normal, inputs):
     assert error_of(fn, w, q, x) < 0.5 * swapped
 
 
-@pytest.mark.slow
-def test_a_sharded_model(normal):
-    params, x = sharded.place(sharded.make_mesh(), normal)
-    qparams = jq.compress(sharded.apply, params, [(x,)], bits=9)
-    assert qparams["up"].codes.addressable_shards[0].data.shape[0] == 128
-    assert error_of(sharded.apply, params, qparams, x) < 0.02
+def test_experts_that_are_leaves_of_their_own_take_one_product(normal, inputs, monkeypatch):
+    def fn(experts, x):
+        return lax.ragged_dot(x, jnp.stack([w.T for w in experts]), np.int32([256, 0, 256]))
+
+    def draw():
+        return np.concatenate([inputs(256), inputs(256)[:, ::-1]])
+
+    matrices, forward = set(), MatrixStep.forward
+
+    def noting_matrices(step, args, uses, rows_of):
+        matrices.add(tuple(use.matrix for use in uses))
+        return forward(step, args, uses, rows_of)
+
+    monkeypatch.setattr(MatrixStep, "forward", noting_matrices)
+    experts, x = list(normal(3, 128, 128)), draw()
+    q = jq.compress(fn, experts, [(draw(),), (draw(),)])
+    assert matrices == {(0, 2)}
+    assert error_of(fn, experts, q, x) < 0.5 * error_of(fn, experts, q, x[::-1])
 
 
-def test_explicit_mesh_axes_are_refused(normal):
-    params, x = sharded.place(sharded.make_mesh(AxisType.Explicit), normal)
-    with pytest.raises(ValueError, match="explicit mesh axes"):
-        jq.compress(functools.partial(sharded.apply, out_sharding=sharded.ROWS), params, [(x,)])
+def test_formats_is_the_menu(layers, inputs):
+    def fn(params, x):
+        return x @ params[0] / 100 + x @ params[1]
+
+    batches, narrow = [(inputs(512),)], jq.Format("int3", offset="float", scale_dtype="bfloat16")
+    qparams = jq.compress(fn, layers[:2], batches, bits=6, formats=[narrow, "mxfp8", "mxfp4"])
+    assert [q.format for q in qparams] == [narrow, jq.Format("mxfp8")]
+    assert all(map(is_quantized, jq.compress(fn, layers[:2], batches, bits=32, formats=["mxfp8"])))
+    _, kept = jq.compress(fn, layers[:2], batches, bits=21, formats=["mxfp8", None])
+    assert kept is layers[1]
+
+
+def test_a_writer_can_have_weights_share_a_format(layers, inputs):
+    def fn(params, x):
+        return x @ params[0] / 100 + x @ params[1] + x @ params[2] / 100
+
+    def widths(shared):
+        menu, batches = (jq.Format("int4"), jq.Format("int8")), [(inputs(512),)]
+        options = Budget(bits=7.2), "mse", lambda *_: menu, None, shared
+        with compressing(fn, layers, batches, *options) as calibrated:
+            return [width(q) for _, q in calibrated.arrays()]
+
+    assert widths([["0", "2"]]) == [4, 8, 4]
+    assert widths([["1", "2"]]) == [4, 8, 8]
+    assert widths([["0", "1"], ["1", "2"]]) == [4, 4, 4]
+
+
+def test_a_generator_may_refill_one_buffer(layers, inputs):
+    data, buffer = [inputs(512), inputs(512)[:, ::-1]], np.empty((512, 128), np.float32)
+
+    def refilled():
+        for x in data:
+            buffer[...] = x
+            yield (buffer,)
+
+    want = jq.compress(chain, layers[:1], [(x,) for x in data])
+    chex.assert_trees_all_equal(jq.compress(chain, layers[:1], refilled()), want)
+
+
+@pytest.mark.parametrize("how", ["compress", "absmax", "gptq"])
+def test_one_array_in_two_places_stays_tied(how, layers):
+    def fn(params, ids):
+        return jnp.tanh(params["table"][ids] @ params["layer"]) @ params["head"].T
+
+    params, ids = {"table": layers[0], "layer": layers[1], "head": layers[0]}, np.arange(128)
+    if how == "compress":
+        qparams = jq.compress(fn, params, [(ids,)], max_bytes=30_000)
+        assert nbytes(qparams) <= 30_000
+    else:
+        batches = [(ids,)] if how == "gptq" else None
+        qparams = jq.quantize_params(
+            fn, params, ids, format="int4", method=how, calibration=batches
+        )
+    assert qparams["table"] is qparams["head"]
+    assert error_of(fn, params, qparams, ids) < 0.2
+
+
+def test_rows_of_a_table_that_no_output_feels_do_not_draw_bits(layers, normal):
+    def fn(params, ids):
+        return params["table"][ids] / 100 + jax.nn.one_hot(ids, 128) @ params["w"]
+
+    table = normal(128, 128) / 11
+    table[100:] *= 1000
+    qparams = jq.compress(fn, {"table": table, "w": layers[0]}, [(np.arange(100),)], bits=6.5)
+    assert (width(qparams["table"]), width(qparams["w"])) == (4, 8)
+
+
+def test_a_distance_that_weighs_outputs_is_not_squared(layers, inputs):
+    """The first output counts 100 times as much, but its errors are 1,000 times smaller."""
+
+    def fn(params, x):
+        return x @ params[0] / 32, x @ params[1]
+
+    def distance(a, b):
+        return 100 * jnp.square(a[0] - b[0]).mean() + jnp.square(a[1] - b[1]).mean()
+
+    options = {"bits": 6.5, "distance": distance, "formats": ["int4", "int8"]}
+    assert list(map(width, jq.compress(fn, layers[:2], [(inputs(512),)], **options))) == [4, 8]
+
+
+@pytest.mark.parametrize(
+    "fmt", [*reference.FORMATS, *reference.OTHER_FORMATS, *FORMATS[::3]], ids=str
+)
+@pytest.mark.sweep
+def test_the_bytes_that_it_plans_with_are_those_of_the_result(fmt):
+    w = jax.ShapeDtypeStruct((3, 150, 7, 11), np.float32)
+    q = jax.eval_shape(lambda w: with_input_scales(jq.quantize(w, fmt, axis=1, batch_dims=1)), w)
+    assert nbytes_in(as_format(fmt), WeightLeaf("w", (0,), w, Use((1,), 1))) == q.nbytes
 
 
 X = np.ones((2, 128), np.float32)
@@ -266,6 +361,10 @@ X = np.ones((2, 128), np.float32)
         ({"fn": lambda w, x: x * w[0, 0]}, "No leaf of `params` reaches"),
         ({"where": lambda path, w: False}, "`where` chose none"),
         ({"where": "w"}, "where must be a function"),
+        ({"formats": "int4"}, "formats must be a list"),
+        ({"formats": [None]}, "formats holds no format"),
+        ({"formats": ["int9"]}, "In formats, format='int9'"),
+        ({"formats": ["int8"]}, "bits=4.5 cannot be met. The least that can is 8.5"),
     ],
 )
 def test_bad_arguments_are_named(options, message, layers):

@@ -2,10 +2,6 @@
 
 import functools
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from harness import programs
+from harness import processes, programs
 from harness.reference import f64
 from jaxquant.optim import adamw, metrics
 from tests.optim.training import adamw_in_float64, assert_same_bits, step
@@ -93,9 +89,7 @@ def test_clipping_under_shard_map_uses_the_whole_norm(check_vma, normal):
 
 def one_process(index, address):
     """Takes a step on which only process 1 overflows, and then a good one."""
-    jax.config.update("jax_platforms", "cpu")
-    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-    jax.distributed.initialize(address, 2, index, initialization_timeout=100, **options)
+    processes.join(index, address)
     sharding = NamedSharding(jax.make_mesh((2,), ("data",), (AxisType.Auto,)), P("data"))
 
     def local(value):
@@ -111,17 +105,4 @@ def one_process(index, address):
 
 
 def test_two_processes_both_skip_when_one_overflows():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    scripts = (f"import {__name__} as tests; tests.one_process({i}, {address!r})" for i in (0, 1))
-    processes = [
-        subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment)
-        for script in scripts
-    ]
-    try:
-        outputs = [process.communicate(timeout=150)[0].splitlines()[-1] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert list(map(json.loads, outputs)) == [[[1, 2**14], [0.75, 2**14]]] * 2
+    assert processes.run_two(one_process) == [[[1, 2**14], [0.75, 2**14]]] * 2

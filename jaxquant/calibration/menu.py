@@ -1,0 +1,76 @@
+"""The formats that `compress` chooses from, and the bytes that each takes."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from jaxquant.calibration.matrices import WeightLeaf
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.format import Format, as_format, element_of, group_count, has_byte_scales
+from jaxquant.formats.packing import CHUNK, ceil_div, round_up
+from jaxquant.formats.rotation import BLOCK, SCALE_DTYPE
+from jaxquant.kernels.device import current_device
+from jaxquant.native import library
+
+Menu = tuple[Format | None, ...]  # None leaves a weight in float.
+
+# The 16 levels with the least squared error for groups of normal values, which rotated weights
+# nearly are. They come from Lloyd's algorithm, in steps of 1/63. So int8 compute has them exactly,
+# and a CPU without VNNI can multiply them as bytes.
+NORMAL_LEVELS = tuple(
+    step / 63 for step in (-58, -45, -34, -26, -19, -12, -6, 0, 5, 10, 16, 22, 29, 37, 47, 63)
+)
+# Every back end has kernels for these. Their groups are short enough for int8 compute.
+FORMATS = (
+    *(Format("nf4", group_size=n, double_quant=256) for n in (128, 64, 32)),
+    *(Format(NORMAL_LEVELS, group_size=n, double_quant=256, rotate=True) for n in (128, 64, 32)),
+    *(Format("int8", double_quant=256, rotate=rotate) for rotate in (False, True)),
+    Format("int8", group_size=32, double_quant=256),
+)
+# Used only if the budget cannot be met without it. A weight that did not matter in calibration may
+# matter for other inputs, where three bits lose more than the saved bytes gain elsewhere.
+LAST_RESORT = Format("int3", double_quant=256, rotate=True)
+# The native and the GPU kernels take these too.
+ODD_WIDTHS = (
+    LAST_RESORT,
+    *(Format(f"int{n}", double_quant=256, rotate=r) for n in (5, 6) for r in (False, True)),
+)
+
+
+def formats_with_kernels() -> tuple[Format, ...]:
+    """The formats that have kernels on the default device."""
+    device = current_device()
+    has_native = device.platform == "cpu" and not library.load_failure()
+    return FORMATS + ODD_WIDTHS if has_native or device.platform == "cuda" else FORMATS
+
+
+def checked_menu(formats: Any) -> Menu:
+    if formats is None:
+        return (*formats_with_kernels(), None)
+    if isinstance(formats, str) or not isinstance(formats, Iterable):
+        raise TypeError(f"formats must be a list, such as ['int4', 'int8'], not {formats!r}.")
+    try:
+        menu = tuple(dict.fromkeys(None if own is None else as_format(own) for own in formats))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In formats, {error}") from None
+    if not any(menu):
+        raise ValueError("formats holds no format. Name some, such as ['int4', 'int8'].")
+    return menu
+
+
+def nbytes_in(fmt: Format | None, leaf: WeightLeaf) -> int:
+    """Those of the leaves of its `QArray`. Tracing `quantize` for each would take seconds."""
+    if fmt is None:
+        return leaf.values.size * leaf.dtype.itemsize
+    scales = 1 if fmt.group_size == "tensor" else leaf.channels * group_count(fmt, leaf.depth)
+    scale_bytes = 1 if has_byte_scales(fmt) else fmt.scale_dtype.itemsize
+    offset_bytes = {None: 0, "int": 1, "float": fmt.scale_dtype.itemsize}[fmt.offset]
+    total = leaf.channels * round_up(leaf.depth, CHUNK) * element_of(fmt).bits // 8
+    total += scales * (scale_bytes + offset_bytes)
+    if fmt.double_quant:  # The block scales, and the float32 centre.
+        total += ceil_div(scales, fmt.double_quant) * fmt.scale_dtype.itemsize + 4
+    if fmt.scale_dtype == E4M3:
+        total += 4
+    if fmt.rotate:
+        total += round_up(leaf.depth, BLOCK) * SCALE_DTYPE.itemsize
+    return math.prod(leaf.stack) * total
