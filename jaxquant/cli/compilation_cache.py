@@ -1,7 +1,6 @@
 """Keeps compiled programs on disk, so that a command's second start is quick."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from jaxquant.cli.user_cache import private_folder
+
 _MOST_PROGRAMS = 100  # A model needs a few for each size of its KV cache.
 
 
@@ -17,7 +18,8 @@ _MOST_PROGRAMS = 100  # A model needs a few for each size of its KV cache.
 def enabled() -> Iterator[None]:
     """Uses JAX's persistent cache in the user's cache folder, unless they have set one up."""
     is_configured = jax.config.jax_compilation_cache_dir is not None
-    if is_configured or not jax.config.jax_enable_compilation_cache or not (folder := _folder()):
+    is_wanted = jax.config.jax_enable_compilation_cache and not is_configured
+    if not is_wanted or not (folder := private_folder("programs")):
         yield
         return
     _remove_old_programs(folder, kept=_MOST_PROGRAMS)
@@ -45,21 +47,6 @@ def _configure(folder: str | None, least_seconds: float) -> None:
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
     reset_cache()
-
-
-def _folder() -> Path | None:
-    """None unless it is the user's alone, since whoever can write a program there can run code."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = home / "jaxquant" / "programs"
-    if not folder.is_absolute():
-        return None
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return None
-    is_shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022)
-    return None if is_shared else folder
 
 
 def _remove_old_programs(folder: Path, kept: int) -> None:

@@ -3,33 +3,60 @@
 import argparse
 import contextlib
 import math
+import re
+import shutil
+from fractions import Fraction
 from pathlib import Path
 
-from jaxquant.cli import flags
-from jaxquant.llm import convert
+from jaxquant.calibration.compress import DEFAULT_BITS, Budget
+from jaxquant.cli import flags, threads, user_cache
+from jaxquant.llm import calibration_text, convert
+from jaxquant.llm.calibration import Estimate
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib?|b)?|b)", re.IGNORECASE)
+_FOR_FORMAT = ("group_size", "offset", "double_quant", "method", "embeddings")
+_FOR_CALIBRATION = ("calibration", "tokens", "workdir")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", help=flags.MODEL_HELP)
     add("output", type=Path, help="a new folder")
-    how = parser.add_mutually_exclusive_group(required=True).add_argument
-    how("--format", help="round to an element such as int4, int8 or nf4, a tensor at a time")
+    how = parser.add_mutually_exclusive_group().add_argument
     how(
         "--bits",
         type=flags.number(float, "a positive number", lambda bits: 0 < bits < math.inf),
-        help="or calibrate a language model to this mean size, which is far more accurate",
+        help=f"calibrate a language model to this mean size of a weight ({DEFAULT_BITS})",
     )
-    add("--calibration", type=Path, help="a UTF-8 text for --bits (the model writes its own)")
-    flags.add_format_options(add)
-    add("--method", choices=["absmax", "search"], help="how to round (absmax)")
+    how("--size", type=_size, help="or to this size of the whole folder, such as 800MB")
+    how("--format", help="or round any model to an element such as int8, with no data")
     add(
-        "--embeddings", action="store_true", help="quantize the embeddings and the output layer too"
+        "--calibration",
+        type=Path,
+        help="text like what the model will read: plain, or JSON lines with text or messages",
     )
+    least = calibration_text.LEAST_TOKENS
+    add(
+        "--tokens",
+        type=flags.number(int, f"an integer of {least} or more", lambda count: count >= least),
+        help=f"the most to calibrate on ({calibration_text.TOKENS})",
+    )
+    add("--workdir", type=Path, help="where calibration keeps its state (~/.cache/jaxquant)")
+    flags.add_format_options(add)
+    add("--method", choices=["absmax", "search"], help="how --format rounds (absmax)")
+    add("--embeddings", action="store_true", help="have --format round the embeddings too")
+
+
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip()):
+        base = 1024 if "i" in (match[3] or "").lower() else 1000
+        if size := int(Fraction(match[1]) * base ** " kmgt".index((match[2] or " ").lower())):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, such as 800MB or 4.5GB")
 
 
 def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
-    result = _compress(options) if options.bits else _round(options)
+    result = _compress(options) if options.format is None else _round(options)
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     print(f"Wrote {options.output}: {after:.1f} MB of weights, from {before:.1f} MB.")
     if result.why_own_files:
@@ -38,19 +65,48 @@ def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
         print("It is a compressed-tensors checkpoint, which transformers opens too.")
     else:
         print("It is a compressed-tensors checkpoint. Other programs are untested on this model.")
+    if result.lost:
+        print(f"\n{result.lost}")
+
+
+def _first_given(options: argparse.Namespace, names: tuple[str, ...]) -> str | None:
+    return next((f"--{name.replace('_', '-')}" for name in names if getattr(options, name)), None)
 
 
 def _compress(options: argparse.Namespace) -> convert.Conversion:
-    for name in ("group_size", "offset", "double_quant", "method", "embeddings"):
-        if getattr(options, name):
-            raise ValueError(f"--bits chooses for itself; leave out --{name.replace('_', '-')}.")
-    flags.note("Calibrating. For a model of 135 million weights, two cores take five minutes.")
-    return convert.compress(options.input, options.output, options.bits, options.calibration)
+    if flag := _first_given(options, _FOR_FORMAT):
+        raise ValueError(f"Calibration chooses for itself; leave out {flag}, or give --format.")
+    workdir = options.workdir or user_cache.calibration_folder()
+    if workdir.resolve().is_relative_to(options.output.resolve()):
+        raise ValueError(f"The workdir {workdir} lies in the output. Name another with --workdir.")
+
+    def announce(estimate: Estimate) -> None:
+        minutes = max(1, round(estimate.seconds / 60))
+        duration = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"
+        flags.note(
+            f"Calibrating takes about {duration}, {estimate.memory_bytes / 1e9:.1f} GB of memory "
+            f"and {estimate.disk_bytes / 1e9:.1f} GB in {workdir}. If it is stopped, run the same "
+            "command to go on."
+        )
+        workdir.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(workdir).free) < estimate.disk_bytes:
+            flags.note(f"warning: only {free / 1e9:.1f} GB are free there. See --workdir.")
+
+    threads.let_idle_threads_sleep()
+    return convert.compress(
+        options.input,
+        options.output,
+        Budget(options.bits, options.size),
+        text_file=options.calibration,
+        tokens=options.tokens or calibration_text.TOKENS,
+        workdir=workdir,
+        on_start=announce,
+    )
 
 
 def _round(options: argparse.Namespace) -> convert.Conversion:
-    if options.calibration:
-        raise ValueError("--calibration is for --bits; --format uses no data.")
+    if flag := _first_given(options, _FOR_CALIBRATION):
+        raise ValueError(f"{flag} is for --bits and --size; --format uses no data.")
     fmt = flags.chosen_format(options.format, options)
     result = convert.quantize(
         options.input,

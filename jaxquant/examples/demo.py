@@ -6,7 +6,6 @@ It uses `compress`, unless an option chooses the format or the method.
 import argparse
 import dataclasses
 import functools
-import hashlib
 import statistics
 import sys
 import time
@@ -14,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,20 +20,23 @@ from huggingface_hub.errors import HFValidationError
 
 import jaxquant as jq
 from jaxquant.calibration.comparison import Comparison
-from jaxquant.cli import flags
+from jaxquant.calibration.compress import Budget
+from jaxquant.cli import flags, threads, user_cache
 from jaxquant.formats.format import element_of
-from jaxquant.llm import calibration, decoder, generation, text
+from jaxquant.llm import calibration, calibration_text, decoder, generation, text
 
 Params = dict[str, Any]
 
 _FORMAT = "int4"
 _BITS = 4.25  # More would buy short groups and odd widths, which decode more slowly.
 _TIMING_ROUNDS = 3
+_CALIBRATION_WINDOWS = 16
 _QUANTIZING_OPTIONS = ("format", "group_size", "offset", "double_quant", "method", "calibration")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(argv)
+    threads.let_idle_threads_sleep()
     try:
         _run(options)
     except (OSError, ValueError, HFValidationError) as error:
@@ -122,7 +123,7 @@ def _quantized(
 def _quantize(options: argparse.Namespace, fmt: jq.Format, model: jq.llm.Model) -> Params:
     batches = None
     if options.calibration:
-        windows = text.spread(_windows(model, options.calibration), calibration.TEXTS)
+        windows = text.spread(_windows(model, options.calibration), _CALIBRATION_WINDOWS)
         batches = [(window[None],) for window in windows]
     elif options.method == "gptq":
         raise ValueError("--method gptq needs --calibration FILE.")
@@ -136,31 +137,18 @@ def _quantize(options: argparse.Namespace, fmt: jq.Format, model: jq.llm.Model) 
 
 
 def _compress(name: str, model: jq.llm.Model) -> Params:
-    path = _kept_file(model.path)
-    if path.exists():
-        print(f"Using the earlier result in {path}. Delete it to compress again.", flush=True)
-        return jq.load(path, like=model.params)
+    """The result stays in the workdir, which reuses it only for the same model, text and code."""
+    workdir, start = user_cache.calibration_folder(), time.perf_counter()
     print(
-        f"Compressing {name}, calibrated on text that it writes itself. This takes some minutes, "
-        "once; --format int4 is quick, and far less accurate.",
+        f"Compressing {name}. This takes some minutes, once, and the result is kept in {workdir}. "
+        "--format int4 is quick, and far less accurate.",
         flush=True,
     )
-    start = time.perf_counter()
-    qparams = calibration.compress(model, _BITS)
-    jq.save(path, qparams)
-    print(f"Compressed in {time.perf_counter() - start:.0f} s, and kept in {path}.")
+    windows = calibration_text.choose(model).calibration
+    with calibration.compressing(model, windows, Budget(bits=_BITS), workdir) as calibrated:
+        qparams = calibrated.params()
+    print(f"Compressed in {time.perf_counter() - start:.0f} s.")
     return qparams
-
-
-def _kept_file(checkpoint: Path) -> Path:
-    """Where the result for a checkpoint is kept, until one of its files changes."""
-    files = [checkpoint]
-    if checkpoint.is_dir():
-        files = sorted([checkpoint / "config.json", *checkpoint.glob("*.safetensors")])
-    identity = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    # Files without "v2" have other names for the parameters.
-    return huggingface_hub.cached_assets_path("jaxquant", "demo") / f"{name}.v2.safetensors"
 
 
 def _kernel(weight: jq.QArray, compute: Any) -> str:

@@ -1,36 +1,108 @@
-"""Calibrates a language model with no data, on text that it writes itself."""
+"""Runs `compress` on a language model, and estimates beforehand what that will take."""
 
-import itertools
+import contextlib
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.calibration import compress as calibrated
-from jaxquant.llm import text
-from jaxquant.llm.generation import Generator, Sampler
+from jaxquant.calibration import compress
+from jaxquant.calibration.compress import Budget
+from jaxquant.calibration.grams import dot
+from jaxquant.calibration.menu import checked_menu, nbytes_in
+from jaxquant.calibration.pipeline import Calibration
+from jaxquant.calibration.weights import FloatModel
 from jaxquant.llm.model import Model
 
-TEXTS, _LENGTH, _TEXTS_IN_A_BATCH = 16, 256, 2
+_MOST_TOKENS_IN_BATCH, _MOST_LOGITS_IN_BATCH = 1024, 1 << 26
+_TIMED_SIZE = 1024
 
 
-def compress(model: Model, bits: float, text_file: Path | None = None) -> dict[str, Any]:
-    """Calibrates on `text_file`, or else on the model's own texts."""
-    start = text.start_tokens(model.tokenizer) if text.has_tokenizer(model.path) else []
-    length = min(_LENGTH, model.architecture.context or _LENGTH) - len(start)
-    if text_file:
-        texts = text.spread(text.windows(model.tokenizer, text_file, length), TEXTS)
-    else:
-        texts = own_texts(model, TEXTS, length, start)
-    texts = text.with_start(texts, start)
-    batches = [(texts[i : i + _TEXTS_IN_A_BATCH],) for i in range(0, len(texts), _TEXTS_IN_A_BATCH)]
-    return calibrated.compress(model.logits, model.params, batches, bits=bits, distance="kl")
+def compressing(
+    model: Model,
+    windows: np.ndarray,
+    budget: Budget,
+    workdir: Path,
+    on_start: Callable[[], None] = lambda: None,
+) -> contextlib.AbstractContextManager[Calibration]:
+    menu = checked_menu(None)
+    return compress.compressing(
+        model.logits,
+        model.params,
+        batches_of(model, windows),
+        budget,
+        "kl",
+        lambda *_: menu,
+        workdir,
+        on_start=on_start,
+    )
 
 
-def own_texts(model: Model, count: int, length: int, start: list[int], seed: int = 0) -> np.ndarray:
-    """`[count, length]` at most. Each follows `start` and a random token, so that they differ."""
-    rng = np.random.default_rng(seed)
-    prompts = text.with_start(rng.integers(model.vocabulary, size=(count, 1)), start)
-    generator = Generator(model.architecture, model.params, capacity=len(start) + length)
-    columns = generator.tokens(prompts, Sampler(temperature=1.0, rng=rng))
-    return np.stack(list(itertools.islice(columns, length)), axis=1)
+def least_bytes(model: Model) -> int:
+    """Of the arrays of the smallest result."""
+    floats, menu = FloatModel.of(model.logits, model.params), checked_menu(None)
+    _, products, tables = floats.discover([np.zeros((1, 2), np.int32)])
+    leaves = floats.leaves(products | tables, {})
+    saved = (leaf.values.nbytes - min(nbytes_in(fmt, leaf) for fmt in menu) for leaf in leaves)
+    return sum(a.nbytes for a in floats.arrays) - sum(saved)
+
+
+def batches_of(model: Model, windows: np.ndarray) -> list[tuple[np.ndarray]]:
+    """Larger batches multiply faster, but their logits take more memory."""
+    tokens = min(_MOST_TOKENS_IN_BATCH, _MOST_LOGITS_IN_BATCH // model.vocabulary)
+    rows = max(1, tokens // windows.shape[1])
+    return [(windows[i : i + rows],) for i in range(0, len(windows), rows)]
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    memory_bytes: int
+    disk_bytes: int
+
+
+def estimate(model: Model, tokens: int) -> Estimate:
+    """From the model's shapes and this device's speed. The factors are fitted to runs on a CPU."""
+    architecture = model.architecture
+    shapes = {name: w.shape for name, w in model.params.items() if w.ndim > 1}
+    experts = max(
+        (s[0] for name, s in shapes.items() if name.endswith("mlp.gate.weight")), default=1
+    )
+    operations = weights = 0.0
+    for name, (*stack, channels, depth) in shapes.items():
+        count, rows = np.prod(stack), tokens
+        if ".experts." in name:
+            rows = tokens * architecture.experts_per_token // experts
+        if name in (architecture.embedding, architecture.head):
+            is_head = name == architecture.head or architecture.head not in shapes
+            passes = 5 * is_head
+        else:
+            passes = 14
+        of_inputs = rows * depth**2 + depth**3
+        operations += count * (
+            passes * rows * channels * depth + of_inputs + 4 * channels * depth**2
+        )
+        weights += count * channels * depth
+    seconds = 45 + (operations + 20_000 * weights) / _operations_a_second()
+    table, deepest = (
+        max(s[-2] * s[-1] for s in shapes.values()),
+        max(s[-1] for s in shapes.values()),
+    )
+    memory = 1.1e9 + max(14 * table, 24 * deepest**2)
+    width = next(
+        shapes[name][1] for name in (architecture.embedding, architecture.head) if name in shapes
+    )
+    disk = 1.5 * weights + tokens * (8 * width * len(architecture.layers) + 2 * model.vocabulary)
+    return Estimate(seconds, int(memory), int(disk))
+
+
+def _operations_a_second() -> float:
+    a, multiply, seconds = jnp.ones((_TIMED_SIZE, _TIMED_SIZE), jnp.float32), jax.jit(dot), []
+    for _ in range(8):
+        start = time.perf_counter()
+        multiply(a, a).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * _TIMED_SIZE**3 / float(np.median(seconds))

@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
+import math
 import os
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxquant.calibration.compress import Budget
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.formats.format import Format, has_byte_scales
 from jaxquant.formats.qarray import QArray
@@ -21,10 +25,13 @@ from jaxquant.io.huggingface.new_folder import (
 )
 from jaxquant.io.huggingface.transformers_limits import why_not_compressed_tensors
 from jaxquant.io.unread import Unread
-from jaxquant.llm import calibration, companions, source
-from jaxquant.llm.model import from_checkpoint
+from jaxquant.llm import calibration, calibration_text, companions, quality, source
+from jaxquant.llm.model import Model, from_checkpoint
 
-_LEAST_SHARD_BYTES = 1 << 24
+_LEAST_SHARD_BYTES, _CALIBRATED_SHARD_BYTES = 1 << 24, 1 << 28
+# What a weight adds to a header at most, and what each letter of its name does, if it is in float
+# and if it is quantized.
+_MOST_HEADER_BYTES = (300, 4), (1200, 12)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Conversion:
     why_own_files: str | None  # The reason that it is no compressed-tensors checkpoint, or None.
     format: Format | None = None  # That of every quantized weight, if they have one.
     is_tested_in_transformers: bool = False
+    lost: quality.Quality | None = None
 
 
 def quantize(
@@ -49,7 +57,7 @@ def quantize(
 
     With `may_regroup`, other groups are used if only those make a compressed-tensors checkpoint.
     """
-    with _opened(model, output, needs_settings=False) as checkpoint:
+    with _opened(model, output) as checkpoint:
         weights, settings = checkpoint.weights, checkpoint.settings
         shapes = {name: w.shape for name, w in weights.items() if w.is_float and 0 not in w.shape}
         wanted = ("linear", "head", "embedding") if embeddings else ("linear",)
@@ -89,30 +97,63 @@ def quantize(
 
 
 def compress(
-    model: str | os.PathLike[str], output: Path, bits: float, text_file: Path | None
+    model: str | os.PathLike[str],
+    output: Path,
+    budget: Budget,
+    *,
+    text_file: Path | None,
+    tokens: int,
+    workdir: Path,
+    on_start: Callable[[calibration.Estimate], None],
 ) -> Conversion:
-    """Calibrates a language model on `text_file`, or else on text that it writes itself."""
-    with _opened(model, output, needs_settings=True) as checkpoint:
-        loaded = from_checkpoint(checkpoint)
-        for name in loaded.params:  # Writing that text would fail without naming the weight.
+    """Calibrates a language model. A budget of bytes holds for all the files that it writes."""
+    with _opened(model, output) as checkpoint:
+        try:
+            loaded = from_checkpoint(checkpoint)
+        except ValueError as error:
+            advice = "Calibration must run the model, but `--format int8` rounds any."
+            raise ValueError(f"{error} {advice}") from None
+        for name in loaded.params:  # Calibration would fail on a norm without naming it.
             with naming(f"Cannot quantize {checkpoint.path}: at {name!r}"):
                 _check_finite(name, checkpoint.weights[name])
-    weights = calibration.compress(loaded, bits, text_file)
-    sizes = _write(checkpoint, output, weights.items(), None, pretrained_writer.SHARD_BYTES)
-    return Conversion(
-        *sizes, "compressed-tensors cannot express the formats that calibration chose"
-    )
+    texts = calibration_text.choose(loaded, text_file, tokens)
+    if budget.max_bytes:
+        budget = Budget(max_bytes=_bytes_for_arrays(checkpoint, loaded, budget.max_bytes))
+
+    def start() -> None:
+        on_start(calibration.estimate(loaded, texts.calibration.size))
+
+    with calibration.compressing(loaded, texts.calibration, budget, workdir, start) as calibrated:
+        sizes = _write(checkpoint, output, calibrated.arrays(), None, _CALIBRATED_SHARD_BYTES)
+        lost = quality.of_calibration(loaded, calibrated, texts)
+        calibrated.discard_result()
+    reason = "compressed-tensors cannot express the formats that calibration chose"
+    return Conversion(*sizes, reason, lost=lost)
+
+
+def _bytes_for_arrays(checkpoint: source.Checkpoint, model: Model, size: int) -> int:
+    """What is left of `size` after the tokenizer, the settings and the files' headers."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _write(checkpoint, empty := Path(scratch, "empty"), (), None, _CALIBRATED_SHARD_BYTES)
+        other = sum(file.stat().st_size for file in empty.rglob("*") if file.is_file())
+    for name, w in model.params.items():
+        for_weight, for_letter = _MOST_HEADER_BYTES[w.ndim > 1]
+        other += for_weight + for_letter * len(json.dumps(name))
+    if size < (least := other + calibration.least_bytes(model)):
+        raise ValueError(
+            f"{checkpoint.path} does not fit in {size / 1e6:g} MB. The least --size is "
+            f"{math.ceil(least / 1e4) / 100:.2f}MB, of which {other / 1e6:.2f} MB are not weights."
+        )
+    return size - other
 
 
 @contextlib.contextmanager
-def _opened(
-    model: str | os.PathLike[str], output: Path, needs_settings: bool
-) -> Iterator[source.Checkpoint]:
+def _opened(model: str | os.PathLike[str], output: Path) -> Iterator[source.Checkpoint]:
     """Raises before any work is done, unless it is a float model that can go to `output`."""
     path = source.locate(model)
     _check_output(path, output)
     with contextlib.ExitStack() as files:
-        checkpoint = source.open_checkpoint(path, files, needs_settings)
+        checkpoint = source.open_checkpoint(path, files, needs_settings=False)
         for name, w in checkpoint.weights.items():
             if w.format:
                 raise ValueError(

@@ -11,12 +11,15 @@ from jax import lax
 
 from jaxquant.calibration.compare import compare
 from jaxquant.calibration.comparison import Comparison
+from jaxquant.calibration.differences import Batch, Differences
+from jaxquant.calibration.pipeline import Calibration
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.qarray import grouped_axes, is_qarray
 from jaxquant.formats.rearrange import select
 from jaxquant.io import gguf_metadata
 from jaxquant.kernels.interface import Compute
-from jaxquant.llm import calibration, text
+from jaxquant.llm import calibration, calibration_text, text
+from jaxquant.llm.calibration_text import Texts
 from jaxquant.llm.model import Model
 from jaxquant.transform.tracing import is_quantized
 
@@ -34,7 +37,7 @@ class Quality:
 
     comparison: Comparison
     compute: Compute
-    text_file: Path | None
+    source: str  # Of the tokens, as in "of book.txt".
     tokens: int  # Those that were compared, without the start of each window.
     tokens_in_file: int | None
     before_worst: str | None  # The text up to the worst position. None without a tokenizer.
@@ -43,8 +46,7 @@ class Quality:
         count = f"{self.tokens:,}"
         if self.tokens_in_file not in (None, self.tokens):
             count += f" of the {self.tokens_in_file:,}"
-        source = f"of {self.text_file}" if self.text_file else "that the float model wrote"
-        heading = f"On {count} tokens {source}, with {self.compute or 'float'} compute:"
+        heading = f"On {count} tokens {self.source}, with {self.compute or 'float'} compute:"
         worst = f"after token {self.comparison.worst.index[-1] + 1} of a window"
         if self.before_worst:
             worst += f": {self.before_worst!r}"
@@ -91,16 +93,35 @@ def measure(
         costliest=costliest,
         compute=compute,
     )
-    row, column = comparison.worst.index
-    quoted = batches[comparison.worst.batch, row, : column + 1][-_QUOTED_TOKENS:]
     return Quality(
         comparison,
         compute,
-        text_file,
+        f"of {text_file}" if text_file else calibration_text.OWN_SOURCE,
         tokens=int((windows != _PADDING).sum()),
         tokens_in_file=None if in_file is None else len(in_file),
-        before_worst=tokenizer and tokenizer.decode(quoted.tolist(), skip_special_tokens=False),
+        before_worst=_before_worst(comparison, batches, tokenizer),
     )
+
+
+def of_calibration(model: Model, calibrated: Calibration, texts: Texts) -> Quality:
+    """On the texts that were held out. Neither model is ever whole in memory."""
+    windows, differences = texts.held_out[:, None], Differences("kl", next_token=True)
+    # Batches of calibration's shape reuse its programs, and single windows take least memory here.
+    outputs = calibrated.outputs(calibration.batches_of(model, texts.held_out))
+    rows = ((a[i : i + 1], b[i : i + 1]) for a, b in outputs for i in range(len(a)))
+    for number, pair in enumerate(rows):
+        differences.add(Batch(number, (windows[number],), None), *pair)
+    comparison = differences.result()
+    tokenizer = model.tokenizer if text.has_tokenizer(model.path) else None
+    before_worst = _before_worst(comparison, windows, tokenizer)
+    source = f"{texts.source}, which calibration did not see"
+    return Quality(comparison, None, source, texts.held_out.size, None, before_worst)
+
+
+def _before_worst(comparison: Comparison, batches: Any, tokenizer: Any) -> str | None:
+    row, column = comparison.worst.index
+    quoted = batches[comparison.worst.batch][row, : column + 1][-_QUOTED_TOKENS:]
+    return tokenizer and tokenizer.decode(quoted.tolist(), skip_special_tokens=False)
 
 
 def _has_codes(model: Model) -> bool:
@@ -193,14 +214,7 @@ def _vocabulary(model: Model) -> dict[int, str]:
 
 
 def _tokens_of(file: Path, tokenizer: Any, vocabulary: int) -> np.ndarray:
-    """A word that spells a special token, as WikiText's `<unk>` does, is read as text."""
-    options = {"add_special_tokens": False}
-    if hasattr(tokenizer, "encode_special_tokens"):  # Before version 1, it is a setting.
-        tokenizer = type(tokenizer).from_str(tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-    else:
-        options["encode_special_tokens"] = True
-    tokens = np.array(tokenizer.encode(text.read(file), **options).ids, np.int32)
+    tokens = np.array(text.plain_encoder(tokenizer)(text.read(file)), np.int32)
     if len(tokens) < 2:
         raise ValueError(f"{file} is too short: it needs at least two tokens.")
     if tokens.max() >= vocabulary:
@@ -212,7 +226,7 @@ def _tokens_of(file: Path, tokenizer: Any, vocabulary: int) -> np.ndarray:
 def _own_windows(model: Model, count: int, longest: int, start: list[int]) -> np.ndarray:
     usual = min(count, OWN_TOKENS // _OWN_TEXTS)
     length = min(longest, max(usual, count // _OWN_TEXTS))
-    return calibration.own_texts(model, count // length, length, start, seed=_OWN_SEED)
+    return calibration_text.own_texts(model, count // length, length, start, seed=_OWN_SEED)
 
 
 def _spread_windows(tokens: np.ndarray, count: int, longest: int) -> np.ndarray:

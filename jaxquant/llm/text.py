@@ -124,6 +124,17 @@ def _is_compiled(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "decode_stream")
 
 
+def plain_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    """A word that spells a special token, as WikiText's `<unk>` does, is read as text."""
+    options = {"add_special_tokens": False}
+    if hasattr(tokenizer, "encode_special_tokens"):  # Before version 1, it is a setting.
+        tokenizer = type(tokenizer).from_str(tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+    else:
+        options["encode_special_tokens"] = True
+    return lambda words: tokenizer.encode(words, **options).ids
+
+
 def start_tokens(tokenizer: Any) -> list[int]:
     """Those that the tokenizer puts before a text, such as a BOS."""
     whole, bare = (tokenizer.encode("a", add_special_tokens=adds).ids for adds in (True, False))

@@ -6,10 +6,10 @@ from tests.llm import tiny_model
 
 
 @pytest.fixture(autouse=True)
-def programs(tmp_path, monkeypatch):
+def programs(tmp_path_factory, monkeypatch):
     """Where `run` and `chat` keep compiled programs, in place of the user's own folder."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "jaxquant" / "programs"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("home") / "cache"))
+    return cache / "jaxquant" / "programs"
 
 
 @pytest.fixture

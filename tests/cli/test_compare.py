@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import jaxquant as jq
 from jaxquant import cli
-from jaxquant.llm import calibration, quality
+from jaxquant.llm import calibration_text, quality
 from tests.calibration.test_compare import divergence, log_softmax
 from tests.io.gguf.models import convert
 from tests.llm import tiny_model
@@ -92,8 +92,8 @@ def test_a_gptq_folder_with_no_tokenizer_on_the_float_models_own_text(tmp_path, 
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "On 8 tokens that the float model wrote, with int8 compute:"
     original = jq.llm.load(tmp_path)
-    windows = calibration.own_texts(original, 1, 8, [], seed=1)
-    assert not np.array_equal(windows, calibration.own_texts(original, 1, 8, []))
+    windows = calibration_text.own_texts(original, 1, 8, [], seed=1)
+    assert not np.array_equal(windows, calibration_text.own_texts(original, 1, 8, []))
     expected = divergence(logits_of(tmp_path, windows), logits_of(small.path, windows)).mean()
     assert float(lines[2].split()[2]) == pytest.approx(expected, 0.1)
     name, cost = lines[-3].split()

@@ -18,6 +18,10 @@ from tests.peers.samples import SAMPLES
         ("quantize IN OUT --format int9", "'int9' is not a format"),
         ("quantize IN OUT --bits 4 --offset int", "leave out --offset"),
         ("quantize IN OUT --format int4 --calibration a.txt", "--calibration is for --bits"),
+        ("quantize IN OUT --size 10kB", r"does not fit in 0\.01 MB\. The least --size is 0\.\d+MB"),
+        ("quantize IN OUT --bits 2", "cannot be met"),
+        ("quantize IN OUT --calibration IN/config.json", "Line 1 of .* is not an object with"),
+        ("quantize IN OUT --workdir OUT/work", "lies in the output"),
         ("quantize GPTQ OUT --format int4", "quantized already"),
         ("inspect ./absent", r"no folder \./absent"),
         ("inspect absent.gguf", r"no file absent\.gguf"),
@@ -32,7 +36,9 @@ def test_bad_input_gives_one_line(arguments, message, floats, output, run):
     assert list(output.parent.iterdir()) == [floats]
 
 
-@pytest.mark.parametrize("arguments", ["", "quantize a b", "run a --prompt a --temperature -1"])
+@pytest.mark.parametrize(
+    "arguments", ["", "quantize a", "quantize a b --size 800", "run a --prompt a --temperature -1"]
+)
 def test_bad_usage_gives_one_line(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments.split())

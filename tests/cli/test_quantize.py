@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import safetensors.numpy
 import jaxquant as jq
 from harness.reference import assert_close, decode
 from jaxquant.io import unread
-from jaxquant.llm import calibration, convert, source
+from jaxquant.llm import convert, source
 from tests.io.trees import DATA, assert_identical
 from tests.peers.samples import SAMPLES, logits
 
@@ -178,53 +177,6 @@ def test_a_mask_may_hold_infinities(floats, output, run):
     change_tensors(floats, lambda tensors: tensors | {"mask": np.float32([[0, -np.inf]])})
     run("quantize", floats, output, "--format", "int8")
     assert jq.io.load_pretrained(output)["mask"].tolist() == [[0, -np.inf]]
-
-
-def test_bits_keeps_the_names_and_the_dtypes(tmp_path, floats, output, run, monkeypatch):
-    def compress(apply, params, batches, *, bits, distance):
-        seen.append((bits, distance, batches[0][0].tolist()))
-        return jq.quantize_params(apply, params, *batches[0], format="int8")
-
-    seen, source = [], shutil.copytree(SAMPLES / "qwen3_moe_partly", tmp_path / "experts")
-    monkeypatch.setattr(calibration.calibrated, "compress", compress)
-    change_tensors(source, lambda tensors: {n: w.astype("float16") for n, w in tensors.items()})
-    shutil.copy(floats / "tokenizer.json", source)
-    (tmp_path / "text.txt").write_text("abcd")
-    run("quantize", source, output, "--bits", "5.5", "--calibration", tmp_path / "text.txt")
-    assert seen == [(5.5, "kl", [[0, 1, 2, 3]])]
-    before, after = (jq.llm.load(folder).params for folder in (source, output))
-    assert {name: (w.shape, w.dtype) for name, w in after.items()} == {
-        name: (w.shape, w.dtype) for name, w in before.items()
-    }
-    assert_close(logits(output), logits(source), 0.03)
-
-
-def test_each_calibration_text_has_the_start_token(tmp_path, floats, monkeypatch):
-    first = {"SpecialToken": {"id": "?", "type_id": 0}}
-    a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    tokens = {"?": {"id": "?", "ids": [31], "tokens": ["?"]}}
-    adding = {"type": "TemplateProcessing", "single": [first, a], "pair": [first, a, b]}
-    path = floats / "tokenizer.json"
-    changes = {"post_processor": adding | {"special_tokens": tokens}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    monkeypatch.setattr(calibration.calibrated, "compress", lambda fn, p, batches, **_: batches)
-    monkeypatch.setattr(calibration, "_LENGTH", 3)
-    (tmp_path / "text.txt").write_text("abcd")
-    model = jq.llm.load(floats)
-    [(of_file,)] = calibration.compress(model, 4, tmp_path / "text.txt")
-    assert of_file.tolist() == [[31, 0, 1], [31, 2, 3]]
-    assert {texts[0, 0] for (texts,) in calibration.compress(model, 4)} == {31}
-
-
-@pytest.mark.slow
-def test_bits_calibrates_a_bfloat16_model_on_its_own_text(floats, output, run):
-    change_tensors(floats, lambda tensors: {n: w.astype("bfloat16") for n, w in tensors.items()})
-    assert "Only jaxquant" in run("quantize", floats, output, "--bits", "6")
-    params = jq.llm.load(output).params
-    assert {w.dtype.name for w in params.values()} == {"bfloat16"}
-    matrices = [w for w in params.values() if w.ndim == 2]
-    assert 8 * sum(w.nbytes for w in matrices) <= 6 * sum(w.size for w in matrices)
-    assert_close(logits(output), logits(floats), 0.15)
 
 
 @pytest.mark.parametrize("name", ["compressed_tensors", "own", "calibrated"])

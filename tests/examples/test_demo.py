@@ -1,12 +1,10 @@
 import re
 import shutil
 
-import numpy as np
 import pytest
 
-import jaxquant as jq
+from jaxquant.calibration import sequential
 from jaxquant.examples import demo
-from jaxquant.llm import calibration
 from tests.io.trees import DATA
 from tests.llm import tiny_model
 
@@ -16,7 +14,7 @@ INT8 = "--format", "int8", "--compute", "float"  # Tests that use these share th
 
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "kept"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = tiny_model.write(tmp_path)
 
     def run(*arguments):
@@ -54,18 +52,23 @@ def test_by_default_it_compresses(run):
     assert figures(run(), "KL")[0] < 0.8 * figures(run("--format", "int4"), "KL")[0]
 
 
-def test_it_keeps_the_result_for_that_checkpoint(run, tmp_path, monkeypatch):
-    def quickly(model, bits):
-        return jq.quantize_params(model.logits, model.params, np.zeros((1, 2), int), format="int8")
+@pytest.mark.slow
+def test_it_keeps_the_result_for_that_model_and_text(run, tmp_path, monkeypatch):
+    def perplexity_and_work():
+        rounded.clear()
+        return figures(run("--compute", "float"), "Perplexity"), len(rounded)
 
-    monkeypatch.setattr(calibration, "compress", quickly)
-    first, second = (run("--compute", "float") for _ in range(2))
-    assert "Compressed in" in first
-    assert "Using the earlier result" in second
-    assert figures(first, "Perplexity") == figures(second, "Perplexity")
-    (kept,) = (tmp_path / "kept").rglob("*.safetensors")
-    tiny_model.write(tmp_path, tie_word_embeddings=False)
-    assert demo._kept_file(tmp_path) != kept
+    rounded, round_matrix = [], sequential.round_matrix
+    monkeypatch.setattr(
+        sequential, "round_matrix", lambda *a: rounded.append(1) or round_matrix(*a)
+    )
+    first, count = perplexity_and_work()
+    assert (count, perplexity_and_work()) == (15, (first, 0))
+    tiny_model.write(tmp_path, rope_theta=600.0)
+    assert perplexity_and_work()[1] == 15
+    tokenizer = tmp_path / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"a": 0, "b": 1', '"a": 1, "b": 0'))
+    assert perplexity_and_work()[1] == 15
 
 
 @pytest.mark.slow
