@@ -30,7 +30,9 @@ PARTS = {
     "low_precision_training": ("text",),
     "accuracy": ("text", "held_out"),
     "int8_accuracy": ("held_out", "images"),
-    "compress": ("text", "held_out", "peers", "plot"),
+    "compress": ("held_out", "peers", "plot"),
+    "compress_large": ("held_out", "large_peers"),
+    "compress_size": (),
     "compress_models": ("text", "held_out", "images", "speech"),
 }
 
@@ -41,6 +43,7 @@ add("--text", type=pathlib.Path, help="a megabyte of text or more, to train and 
 add("--held-out", type=pathlib.Path, help="other text, on which to measure accuracy")
 add("--gguf", type=pathlib.Path, help="SmolLM2-135M in Q4_0 for llama.cpp, if not the default")
 add("--peers", type=pathlib.Path, help="a folder of SmolLM2-135M as GGUF and bitsandbytes have it")
+add("--large-peers", type=pathlib.Path, help="a folder of SmolLM2-1.7B-Instruct as GGUF files")
 add("--images", type=pathlib.Path, help="a folder of some thirty photographs")
 add("--speech", type=pathlib.Path, help="a folder of WAV files, each with its words in a .txt file")
 add("--plot", type=pathlib.Path, help="where the part's plot goes (build/PART.png)")
@@ -48,7 +51,7 @@ options = parser.parse_args()
 for path in (options.text, options.held_out, options.gguf):
     if path and not path.is_file():
         parser.error(f"{path} is not a file")
-for path in (options.peers, options.images, options.speech):
+for path in (options.peers, options.large_peers, options.images, options.speech):
     if path and not path.is_dir():
         parser.error(f"{path} is not a folder")
 

@@ -1,8 +1,6 @@
-"""Divergence against size for SmolLM2-135M: `compress`, recipes and other libraries."""
+"""Divergence against size on three kinds of text: `compress`, recipes and other libraries."""
 
-import argparse
-import resource
-import time
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,20 +8,15 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 import jaxquant as jq
-from benchmarks.language import load_float32, nbytes
-from benchmarks.peer_models import peers
-from jaxquant.llm import text
+from benchmarks import command
+from benchmarks.language import MODEL, nbytes
+from benchmarks.peer_models import files_in, qwix_models
+from benchmarks.three_kinds import KINDS, Scorer
+from jaxquant.llm import calibration, calibration_text
 
-MEGABYTES = (70, 78, 140)
-CALIBRATING, SCORED = 16, 4  # Windows.
 NF4 = jq.Format("nf4", double_quant=True)
-RECIPES = {
-    "int4": ("int4", "absmax"),
-    "NF4": (NF4, "absmax"),
-    "NF4, search": (NF4, "search"),
-    "NF4, GPTQ": (NF4, "gptq"),
-    "int8": ("int8", "absmax"),
-}
+RECIPES = {"int4": ("int4", "absmax"), "NF4, GPTQ": (NF4, "gptq"), "int8": ("int8", "absmax")}
+_FOLDER = Path("build", "compress")
 
 
 class Point(NamedTuple):
@@ -33,17 +26,21 @@ class Point(NamedTuple):
     divergence: float
 
 
-def ours(model: jq.llm.Model, batches: list[Any]) -> Iterator[tuple[str, str, Any]]:
-    apply, params = model.logits, model.params
-    for size in MEGABYTES:
-        start = time.perf_counter()
-        qparams = jq.compress(apply, params, batches, max_bytes=size * 10**6, distance="kl")
-        seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-        peak = f", {usage.ru_maxrss / 1e6:.1f} GB" * (size == MEGABYTES[0])  # Scoring raises it.
-        yield "compress", f"{seconds:.0f} s{peak}", qparams
+def compressed(name: str, bits: float) -> jq.llm.Model:
+    """What the command writes. It is kept, since the large model takes over half an hour."""
+    output = _FOLDER / f"{name.rpartition('/')[2]}-{bits}"
+    if not output.exists():
+        usage = command.quantize(name, output, "--bits", bits, "--workdir", _FOLDER / "work")
+        print(f"{output} took {usage.minutes:.1f} minutes and {usage.gigabytes:.1f} GB.")
+    return jq.llm.load(output)
+
+
+def by_hand(model: jq.llm.Model) -> Iterator[tuple[str, Any]]:
+    batches = calibration.batches_of(model, calibration_text.choose(model).calibration)
     for name, (fmt, method) in RECIPES.items():
-        options = {"method": method, "calibration": batches if method == "gptq" else None}
-        yield "by hand", name, jq.quantize_params(apply, params, *batches[0], format=fmt, **options)
+        options: Any = {"format": fmt, "method": method}
+        options["calibration"] = batches if method == "gptq" else None
+        yield name, jq.quantize_params(model.logits, model.params, *batches[0], **options)
 
 
 def plot(points: list[Point], path: Path) -> None:
@@ -56,36 +53,37 @@ def plot(points: list[Point], path: Path) -> None:
         for _, name, *place in [] if is_ours else own:
             offset, side = ((-6, -3), "right") if library == "by hand" else ((6, -3), "left")
             axes.annotate(name, place, offset, textcoords="offset points", ha=side, fontsize=7)
-    axes.set(xlabel="Megabytes", ylabel="KL from float32", yscale="log", xlim=(56, 152))
+    axes.set(
+        xlabel="Megabytes", ylabel="Mean KL on prose, code and chat", yscale="log", xlim=(56, 152)
+    )
     axes.legend()
     figure.savefig(path, dpi=90)
 
 
-def main(calibrating: Path, scored: Path, peer_files: Path, picture: Path) -> None:
-    model, points = load_float32(), []
-    tokenizer = model.tokenizer
-    batches = [(w[None],) for w in text.spread(text.windows(tokenizer, calibrating), CALIBRATING)]
-    prose = [(w[None],) for w in text.windows(tokenizer, scored)[:SCORED]]
-    code = [
-        (w[None],) for w in text.spread(text.windows(tokenizer, Path(argparse.__file__)), SCORED)
-    ]
+def table(name: str, all_bits: list[float], prose: Path, windows: int, peers: Path) -> list[Point]:
+    model, points = jq.llm.load(name), []
+    made = {bits: compressed(name, bits).params for bits in all_bits}
+    score = Scorer(model, prose, windows)
 
-    def print_row(library: str, name: str, size: int, qparams: Any, compute: Any = None) -> None:
-        on_prose, on_code = (
-            jq.compare(model.logits, model.params, qparams, part, distance="kl", compute=compute)
-            for part in (prose, code)
-        )
-        points.append(Point(library, name, size / 1e6, on_prose.distance))
-        figures = f"{on_prose.distance:.4f} | {on_prose.worst.distance:.3f}"
-        print(
-            f"| {library} | {name} | {size / 1e6:.1f} | {figures} | {on_code.distance:.4f} |",
-            flush=True,
-        )
+    def print_row(library: str, how: str, size: int, qparams: Any, compute: Any = None) -> None:
+        divergences = score(qparams, compute)
+        points.append(Point(library, how, size / 1e6, statistics.mean(divergences)))
+        figures = " | ".join(f"{kl:.4f}" for kl in (points[-1].divergence, *divergences))
+        print(f"| {library} | {how} | {size / 1e6:.1f} | {figures} |", flush=True)
 
-    print("| Made by | | MB | KL | At the worst token | KL on code |\n" + "| --- " * 6 + "|")
-    for library, name, qparams in ours(model, batches):
-        print_row(library, name, nbytes(qparams), qparams, compute="int8")
-    for peer in peers(peer_files, model):
+    print(f"| Made by | | MB | Mean KL | {' | '.join(KINDS)} |\n" + "| --- " * 7 + "|")
+    for bits, qparams in made.items():
+        print_row("compress", f"{bits} bits", nbytes(qparams), qparams, "int8")
+    for peer in files_in(peers, model):
         print_row(*peer)
-    plot(points, picture)
+    if name == MODEL:
+        for how, qparams in by_hand(model):
+            print_row("by hand", how, nbytes(qparams), qparams, "int8")
+        for peer in qwix_models(model):
+            print_row(*peer)
+    return points
+
+
+def main(prose: Path, peers: Path, picture: Path) -> None:
+    plot(table(MODEL, [4.25, 4.5, 8.5], prose, 4, peers), picture)
     print(f"\nThe plot is in {picture}.")

@@ -21,10 +21,13 @@ class Peer(NamedTuple):
     params: dict[str, jax.Array]
 
 
-def peers(folder: Path, model: jq.llm.Model) -> Iterator[Peer]:
-    """Those of the GGUF files and the bitsandbytes checkpoints in `folder`, and qwix's."""
+def files_in(folder: Path, model: jq.llm.Model) -> Iterator[Peer]:
+    """Those of the GGUF files and the bitsandbytes checkpoints in `folder`."""
     for path in sorted(folder.iterdir()):
         yield _bitsandbytes(path) if path.is_dir() else _llama_cpp(path, model)
+
+
+def qwix_models(model: jq.llm.Model) -> Iterator[Peer]:
     for name, element, bits in (("int4", jnp.int4, 4), ("NF4", "nf4", 4), ("int8", jnp.int8, 8)):
         yield _qwix(model.params, name, element, bits)
 
@@ -58,7 +61,9 @@ def _qwix(params: dict[str, jax.Array], name: str, element: Any, bits: int) -> P
     def round_trip(w: jax.Array) -> jax.Array:
         if w.ndim == 1:
             return w
-        q = qwix.quantize(w, element, channelwise_axes=[0], tiled_axes={1: 64})
+        q = qwix.quantize(
+            jnp.asarray(w, jnp.float32), element, channelwise_axes=[0], tiled_axes={1: 64}
+        )
         return qwix.dequantize(q)
 
     sizes = [

@@ -86,15 +86,11 @@ def estimate(model: Model, tokens: int) -> Estimate:
             passes * rows * channels * depth + of_inputs + 4 * channels * depth**2
         )
         weights += count * channels * depth
-    seconds = 45 + (operations + 20_000 * weights) / _operations_a_second()
-    table, deepest = (
-        max(s[-2] * s[-1] for s in shapes.values()),
-        max(s[-1] for s in shapes.values()),
-    )
-    memory = 1.1e9 + max(14 * table, 24 * deepest**2)
-    width = next(
-        shapes[name][1] for name in (architecture.embedding, architecture.head) if name in shapes
-    )
+    seconds = 90 + (operations + 20_000 * weights) / _operations_a_second()
+    largest = max(shape[-2] * shape[-1] for shape in shapes.values())
+    deepest = max(shape[-1] for shape in shapes.values())
+    memory = 1.5e9 + max(13 * largest, 24 * deepest**2)
+    width = (shapes.get(architecture.embedding) or shapes[architecture.head])[1]
     disk = 1.5 * weights + tokens * (8 * width * len(architecture.layers) + 2 * model.vocabulary)
     return Estimate(seconds, int(memory), int(disk))
 
