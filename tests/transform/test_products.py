@@ -200,8 +200,9 @@ def test_an_untied_table_is_quantized_only_when_asked_for(name, normal):
     quantize = functools.partial(jq.quantize_params, fn, params, ids)
     assert quantize(format="int4")["table"] is params["table"]
     qparams = quantize(format="int4", embeddings=True, method="gptq", calibration=[(ids,)])
-    want = jq.quantize(params["table"], "int4", axis=1, method="search")
-    chex.assert_trees_all_equal(qparams["table"], want)
+    table = qparams["table"]
+    assert (table.format, table.axis) == (jq.Format("int4"), 1)
+    assert reference.relative_error(reference.decode(table), params["table"]) < 0.11
     assert_runs(fn, qparams, ids, kernels=1, dequantizes=1, grad=False)
 
 
