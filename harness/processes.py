@@ -1,7 +1,8 @@
-"""Runs a test's function in two JAX processes on this machine."""
+"""Runs a test's function, or the command, in new processes on this machine."""
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -36,3 +37,12 @@ def join(index: int, address: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     options: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, index, initialization_timeout=100, **options)
+
+
+def peak_bytes(*arguments: object) -> int:
+    """The most that a new process which runs the command holds, with the pages of mapped files."""
+    program = "from jaxquant.cli import main; main(); print(open('/proc/self/status').read())"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, *map(str, arguments)], text=True
+    )
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", printed)[0])

@@ -40,8 +40,12 @@ def read_batches(
     return batches
 
 
+def is_abstract(tree: PyTree) -> bool:
+    return any(isinstance(a, jax.core.Tracer | jax.ShapeDtypeStruct) for a in jax.tree.leaves(tree))
+
+
 def _check_concrete(tree: PyTree) -> None:
-    if any(isinstance(a, jax.core.Tracer | jax.ShapeDtypeStruct) for a in jax.tree.leaves(tree)):
+    if is_abstract(tree):
         raise TypeError("Calibration needs real values, so it cannot run under `jit`.")
 
 

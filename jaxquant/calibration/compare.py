@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant.calibration.batches import copied
+from jaxquant.calibration.batches import copied, is_abstract
 from jaxquant.calibration.comparison import Comparison
 from jaxquant.calibration.differences import Batch, Differences
 from jaxquant.calibration.distances import Distance, check_kind
@@ -123,7 +123,7 @@ def _checked_and_placed(params: PyTree, qparams: PyTree) -> tuple[PyTree, PyTree
 
 
 def _check_concrete(leaves: list[Any]) -> None:
-    if any(isinstance(a, jax.core.Tracer | jax.ShapeDtypeStruct) for a in leaves):
+    if is_abstract(leaves):
         raise TypeError("compare needs real values, so it cannot run under `jit`, or on shapes.")
 
 

@@ -122,9 +122,8 @@ def _rounding_error(rows: jax.Array, fmt: Format) -> jax.Array:
     groups, over = in_groups(rows, fmt, layout)
     low, high = ranges(groups, over)
     scales, offsets = fit(low, high, fmt)
-    if (
-        has_byte_scales(fmt) and not fmt.double_quant
-    ):  # Only these scales are coarse enough to count.
+    # Only these scales are coarse enough to count.
+    if has_byte_scales(fmt) and not fmt.double_quant:
         q = QArray(rows, scales[..., 0], None, None, None, fmt, rows.dtype, layout)
         scales = decode_scales(store_scales(q))[..., None]
     offsets = zero_points(low, scales, fmt) if fmt.offset == "int" else offsets

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant.calibration.devices import Devices
 from jaxquant.formats.packing import ceil_div, split_groups
+from jaxquant.rounding.gptq import dot
 
 # Tuned on language models. Damping is relative to each input's own mean square,
 # since in such a model a few are thousands of times the rest.
@@ -21,8 +22,6 @@ _LEAST_EFFECT = 0.03
 _LEAST_PANEL, _MOST_PANELS = 192, 8
 
 Block = int | Literal["all"]
-
-dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def row_weights(effects: np.ndarray) -> np.ndarray:

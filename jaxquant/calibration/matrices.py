@@ -1,7 +1,6 @@
 """The weights of a model as numbered matrices, which stay where they are until they are needed."""
 
 import bisect
-import collections
 import dataclasses
 import functools
 import itertools
@@ -86,6 +85,9 @@ class Matrices:
         release_pages(leaf.values, after=rows)
         return rows
 
+    def float_rows(self, matrix: int) -> jax.Array:
+        return self.rows(matrix, np.dtype(np.float32))
+
     def columns(self, matrices: Sequence[int]) -> jax.Array:
         """The mean `column_sizes` of matrices that share an input, and so its rotation."""
         each = (sampled_columns(self.rows(matrix)) / len(matrices) for matrix in matrices)
@@ -117,7 +119,7 @@ class MatrixCache:
 
     def __init__(self, read: Callable[[int], jax.Array]) -> None:
         self._read = read
-        self._held: collections.OrderedDict[int, jax.Array] = collections.OrderedDict()
+        self._held: dict[int, jax.Array] = {}
 
     def __call__(self, matrix: int) -> jax.Array:
         if matrix not in self._held:

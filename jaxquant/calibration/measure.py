@@ -19,9 +19,10 @@ from jaxquant.calibration.costs import Costs
 from jaxquant.calibration.distances import Distance
 from jaxquant.calibration.grams import squared_norms
 from jaxquant.calibration.groups import Group, Place, Uses, groups_of
+from jaxquant.calibration.matrices import MatrixCache
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.calibration.reach import Reach
-from jaxquant.calibration.runs import Run, Values, float_rows
+from jaxquant.calibration.runs import Run, Values
 from jaxquant.calibration.sensitivity import Estimator, Observation, Sensitivity
 from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
 from jaxquant.calibration.store import Stored
@@ -93,7 +94,7 @@ class _Measuring:
         return state.found
 
     def _forward_turn(self, index: int) -> None:
-        rows_of = float_rows(self._estimator.matrices)
+        rows_of = MatrixCache(self._estimator.matrices.float_rows)
         for batch, run in enumerate(self._runs):
             if index < len(run.tape.segments) - 1:
                 segment = run.tape.segments[index]
@@ -112,7 +113,7 @@ class _Measuring:
         return values, uses
 
     def _backward_turn(self, turn: int) -> None:
-        rows_of = float_rows(self._estimator.matrices)
+        rows_of = MatrixCache(self._estimator.matrices.float_rows)
         for batch, run in enumerate(self._runs):
             if turn < len(run.tape.segments):
                 self._backward(batch, run.tape.segments[-1 - turn], rows_of)
@@ -218,8 +219,7 @@ class _Measuring:
         """With no distance, an output may be infinite by design, so only the inputs count."""
         run, matrices, values = self._runs[batch], self._estimator.matrices, Values()
         problem = f"The float model's output on item {batch} of calibration holds NaN or infinity."
-        read = functools.partial(matrices.rows, dtype=np.dtype(np.float32))
-        for i, uses in run.forward(range(len(run.tape.steps)), values, read):
+        for i, uses in run.forward(range(len(run.tape.steps)), values, matrices.float_rows):
             step = run.tape.steps[i]
             x = run.read(step.inputs, values)[0]
             if uses and not jnp.isfinite(x).all():

@@ -110,9 +110,7 @@ class Calibration(contextlib.ExitStack):
         """What the float and the quantized model return. It holds one matrix at a time."""
         for run in runs_of(self.model.fn, self.model.params, batches, self._matrices):
             with self._devices.active():
-                expected = run.result(
-                    lambda matrix: self._matrices.rows(matrix, np.dtype(np.float32))
-                )
+                expected = run.result(self._matrices.float_rows)
                 found = run.result(self._rounded.rows)
             yield expected, found
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxquant.transform.tracing import is_array, split_arrays
+from jaxquant.calibration.batches import signature_of
+from jaxquant.transform.tracing import split_arrays
 
 
 def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -15,8 +16,7 @@ def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         arrays, rebuild = split_arrays(args)
-        leaves, structure = jax.tree.flatten(args)
-        signature = structure, [(a.shape, a.dtype) if is_array(a) else a for a in leaves]
+        signature = signature_of(args)
         if signature not in signatures:
             signatures.append(signature)
             programs.append(_program(fn, rebuild))

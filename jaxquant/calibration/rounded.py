@@ -39,7 +39,7 @@ class Rounded:
     def rows(self, matrix: int) -> jax.Array:
         """The float32 `[channels, depth]` that the quantized model has."""
         if matrix not in self.formats:
-            return self.matrices.rows(matrix, np.dtype(np.float32))
+            return self.matrices.float_rows(matrix)
         leaf = self.matrices.leaf_of(matrix)
         layout = Layout.of((leaf.channels, leaf.depth), [1], batch_dims=0)
         fields = self.store.get_tree(self.done[matrix])

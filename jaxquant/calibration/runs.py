@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxquant.calibration.batches import Arguments, signature_of
 from jaxquant.calibration.devices import Devices
 from jaxquant.calibration.intercepted import intercepted
-from jaxquant.calibration.matrices import Matrices, MatrixCache
+from jaxquant.calibration.matrices import Matrices
 from jaxquant.calibration.operations import MULTIPLY, READ, Function, Operation, ValueType
 from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
 from jaxquant.calibration.tape import Tape, program_step, tape_of
@@ -98,17 +97,13 @@ def runs_of(
     return runs
 
 
-def float_rows(matrices: Matrices) -> ReadRows:
-    return MatrixCache(lambda matrix: matrices.rows(matrix, np.dtype(np.float32)))
-
-
 def _one_at_a_time(matrices: Matrices) -> Callable[..., Sequence[Any]]:
     def compute(function: Function, args: list[Any], types: list[ValueType]) -> Sequence[Any]:
         inputs = tuple(range(len(args)))
         outputs = tuple(range(len(args), len(args) + len(types)))
         if function in (MULTIPLY, READ):
             step = MatrixStep(inputs, outputs, types[0].shape, function == MULTIPLY)
-            return [step.forward(args, step.uses(args, matrices.devices), float_rows(matrices))]
+            return [step.forward(args, step.uses(args, matrices.devices), matrices.float_rows)]
         operation = Operation(function, inputs, outputs)
         return program_step([operation], set(outputs), frozenset()).program.forward(args)
 

@@ -16,16 +16,17 @@ import jax
 import numpy as np
 
 from jaxquant.calibration import grams
-from jaxquant.calibration.grams import Gram, counted_rows, dot, row_weights
+from jaxquant.calibration.grams import Gram, counted_rows, row_weights
 from jaxquant.calibration.groups import Group
 from jaxquant.calibration.matrices import MatrixCache
 from jaxquant.calibration.measure import Measurements
 from jaxquant.calibration.progress import weights_bar
 from jaxquant.calibration.rounded import Leaves, Rounded
-from jaxquant.calibration.runs import Run, Values, float_rows
+from jaxquant.calibration.runs import Run, Values
 from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
 from jaxquant.calibration.store import Store, Stored
 from jaxquant.rounding.calibrated import Inputs, round_matrix, stored_inputs
+from jaxquant.rounding.gptq import dot
 
 Pull = Callable[[jax.Array], jax.Array]  # As `round_matrix` takes it.
 
@@ -112,7 +113,7 @@ class _Rounding:
 
     def _advance_all(self) -> dict[Group, list[tuple[int, MatrixUse]]]:
         """Runs each batch up to a matrix that is not rounded. Returns who waits for each group."""
-        readers = float_rows(self._rounded.matrices), MatrixCache(self._rounded.rows)
+        readers = MatrixCache(self._rounded.matrices.float_rows), MatrixCache(self._rounded.rows)
         waiting = collections.defaultdict(list)
         for batch, paused in enumerate(self._state.batches):
             self._advance(self._runs[batch], paused, *readers)

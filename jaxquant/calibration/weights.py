@@ -81,10 +81,8 @@ def check_finite(leaf: WeightLeaf, way_out: str) -> None:
         return
     count = math.ceil(w.size / _VALUES_CHECKED_AT_ONCE)
     for piece in np.array_split(w, min(count, len(w))) if isinstance(w, np.ndarray) else [w]:
-        with (
-            np.errstate(over="ignore"),
-            jax.ensure_compile_time_eval(),
-        ):  # A float64 may be too large.
+        # A float64 may be too large.
+        with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
             is_finite = bool(_is_finite(in_device_memory(jnp.asarray(piece))))
         release_pages(w)
         if not is_finite:

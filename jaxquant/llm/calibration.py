@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxquant.calibration import compress
 from jaxquant.calibration.compress import Budget
-from jaxquant.calibration.grams import dot
 from jaxquant.calibration.menu import checked_menu, nbytes_in
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.calibration.weights import FloatModel
 from jaxquant.llm.model import Model
+from jaxquant.rounding.gptq import dot
 
 _MOST_TOKENS_IN_BATCH, _MOST_LOGITS_IN_BATCH = 1024, 1 << 26
 _TIMED_SIZE = 1024

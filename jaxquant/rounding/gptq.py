@@ -20,7 +20,7 @@ _BLOCK = 64  # Inputs whose errors reach the rest in one matrix product.
 # Channels are rounded in this many turns. Errors are fed back only from one turn to later ones.
 CHANNEL_TURNS = 8
 
-_dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Factor(NamedTuple):
@@ -91,7 +91,7 @@ def _round_in_turns(
         weights, own_grids = jax.tree.map(lambda a: a.at[own].get(mode="clip"), (rows, grids))
         columns = take(factors, axis=2)
         feedback = jax.scipy.linalg.solve_triangular(take(columns, axis=1), columns.mT, trans="T")
-        change = _dot(feedback, errors).reshape(-1, depth)
+        change = dot(feedback, errors).reshape(-1, depth)
         levels, remaining = round_rows(weights + change, *own_grids)
         own_errors = (remaining - change).reshape(runs, width, depth)
         return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 1), levels
@@ -127,13 +127,13 @@ def _round_rows(
 
         def round_column(recent: jax.Array, column: Any) -> tuple[jax.Array, jax.Array]:
             i, weight, target, coefficients, (scale, offset) = column
-            levels = nearest_levels(target + _dot(coefficients, recent), scale, offset, fmt)
+            levels = nearest_levels(target + dot(coefficients, recent), scale, offset, fmt)
             error = weight - to_weights(levels, scale, offset, fmt)
             # A group that is not finite must not spoil the rest of its channel.
             error = jnp.where(jnp.isfinite(error), error, 0)
             return recent.at[i].set(error), levels.astype(jnp.uint8)
 
-        targets = weights + _dot(coefficients, errors)
+        targets = weights + dot(coefficients, errors)
         each = jnp.arange(_BLOCK), weights, targets, take(coefficients, axis=1), grids
         recent, levels = lax.scan(round_column, jnp.zeros_like(weights), each)
         return lax.dynamic_update_slice_in_dim(errors, recent, start, 0), levels

@@ -1,7 +1,4 @@
 import json
-import re
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -9,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import jaxquant as jq
+from harness.processes import peak_bytes
 from harness.reference import assert_close, decode
 from jaxquant.io import unread
 from jaxquant.llm import convert, source
@@ -188,17 +186,6 @@ def test_the_folders_of_the_first_release_still_run(name):
     tokens = np.array([model.tokenizer.encode("dbebfjcg").ids])
     with np.load(DATA / "folders" / "logits.npz") as expected:
         assert_close(jax.jit(model.logits)(model.params, tokens), expected[name], tolerance)
-
-
-def peak_bytes(*arguments):
-    """Of a new process that runs the command."""
-    program = (
-        "import sys; from jaxquant.cli import main; main(); print(open('/proc/self/status').read())"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True
-    )
-    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", done.stdout)[1])
 
 
 @pytest.mark.slow
