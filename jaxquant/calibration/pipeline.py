@@ -104,7 +104,10 @@ class Calibration(contextlib.ExitStack):
             yield path, self._rounded.leaf(leaf_at[place]) if place in leaf_at else array
 
     def params(self) -> PyTree:
-        return self.model.with_leaves({w: self._rounded.leaf(w) for w in self._matrices.leaves})
+        leaves = self._matrices.leaves
+        return self.model.with_leaves(
+            dict(zip(leaves, map(self._rounded.leaf, leaves), strict=True))
+        )
 
     def outputs(self, batches: Sequence[Arguments]) -> Iterator[tuple[PyTree, PyTree]]:
         """What the float and the quantized model return. It holds one matrix at a time."""

@@ -116,7 +116,7 @@ def _without_data(chosen: Mapping[WeightLeaf, Format], method: Method) -> dict[W
             q = quantize_unplaced(w, fmt, *leaf.use, method)
             check_scales_fit(name, w, q)
             # Waiting has one leaf's temporaries exist at a time.
-            quantized[leaf] = jax.block_until_ready(keep_sharding(name, q, w))
+            quantized[leaf] = jax.block_until_ready(keep_sharding(name, q, w, stacklevel=3))
             release_pages(w)
             progress.update(q.size)
     return quantized

@@ -65,7 +65,7 @@ class Rounded:
         fields = {name: joined(name) for name in self.done[ids.start]}
         q = _qarray(fields, self.formats[ids.start], leaf.dtype, layout)
         if known_sharding(leaf.values):
-            return keep_sharding(repr(leaf.path), q, leaf.values)
+            return keep_sharding(repr(leaf.path), q, leaf.values, stacklevel=4)
         is_committed = getattr(leaf.values, "committed", False)
         return jax.device_put(q, min(leaf.values.devices()) if is_committed else None)
 

@@ -226,12 +226,15 @@ def _dividing_part(entry: Any, parts: int, mesh_shape: MeshShape) -> Any:
     return names or None
 
 
-def keep_sharding(name: str, q: QArray, w: ArrayLike) -> QArray:
-    """Moves `q` to where `w` is. A warning that its codes are replicated calls it by `name`."""
+def keep_sharding(name: str, q: QArray, w: ArrayLike, stacklevel: int = 2) -> QArray:
+    """Moves `q` to where `w` is. A warning that its codes are replicated calls it by `name`.
+
+    `stacklevel` is as if the caller itself warned.
+    """
     sharding = known_sharding(w)
     if sharding is None:
         return q
-    warn_if_replicated(name, q, sharding.spec, sharding.mesh.shape, stacklevel=3)
+    warn_if_replicated(name, q, sharding.spec, sharding.mesh.shape, stacklevel + 1)
     if isinstance(q.codes, jax.core.Tracer):
         return q
     return jax.device_put(q, fitted_shardings(q, sharding))

@@ -95,6 +95,17 @@ def test_under_shard_map_a_cut_depth_is_calibrated_too(axis_type, normal):
     assert_calibrated(apply, params, qparams, x)
 
 
+@pytest.mark.parametrize("method", ["absmax", "search"])
+def test_a_warning_of_replicated_codes_points_to_the_users_call(method, normal):
+    w, x = placed(make_mesh(), normal(40, 8), P("model", None)), normal(16, 40)
+    batches = [(x,)] if method == "search" else None
+    with pytest.warns(UserWarning, match="replicated") as caught:
+        jq.quantize_params(
+            lambda w, x: x @ w, w, x, format="int8", method=method, calibration=batches
+        )
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def gathered(w, x):
     def layer(x, own):
         return jnp.tanh(x @ lax.all_gather(own, "model", axis=0, tiled=True)), None
