@@ -174,7 +174,7 @@ def test_where_our_cache_folder_is_not_used(case, programs, tmp_path):
     own = str(tmp_path / "own") if case == "the user's own" else None
     jax.config.update("jax_compilation_cache_dir", own)
     if case == "cannot be made":
-        (tmp_path / "cache").write_text("")
+        programs.parents[1].write_text("")
     if case == "open to others":
         programs.mkdir(parents=True)
         programs.chmod(0o777)
