@@ -91,6 +91,11 @@ def with_type(a: jax.Array, mesh: AbstractMesh, spec: Sequence[Any] = ()) -> jax
         return jax.sharding.reshard(a, NamedSharding(mesh, PartitionSpec(*entries)))
 
 
+def with_type_of(like: Any, a: jax.Array) -> jax.Array:
+    sharding = jax.typeof(like).sharding
+    return with_type(a, sharding.mesh, sharding.spec)
+
+
 def with_automatic_axes(a: jax.Array) -> jax.Array:
     mesh = jax.typeof(a).sharding.mesh
     return with_type(a, mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)))

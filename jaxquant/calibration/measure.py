@@ -8,7 +8,8 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 
 from jaxquant.calibration import distances
 from jaxquant.calibration.costs import Costs
+from jaxquant.calibration.dependence import whole_probe
 from jaxquant.calibration.distances import Distance
 from jaxquant.calibration.grams import squared_norms
 from jaxquant.calibration.groups import Group, Place, Uses, groups_of
@@ -26,7 +28,7 @@ from jaxquant.calibration.runs import Run, Values
 from jaxquant.calibration.sensitivity import Estimator, Observation, Sensitivity
 from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
 from jaxquant.calibration.store import Stored
-from jaxquant.calibration.tape import Segment
+from jaxquant.calibration.tape import Segment, Tape
 from jaxquant.rounding.gptq import Factor
 
 
@@ -148,8 +150,9 @@ class _Measuring:
             if isinstance(step, MatrixStep):
                 if (batch, i) in state.uses:
                     self._observe(batch, i, args[0], own[0], inputs)
-                if step.is_product and own[0] is not None and step.x in run.tape.active:
-                    _accumulate(gradients, step.x, step.backward(args[0], own[0], uses[i], rows_of))
+                if own[0] is not None:
+                    for n, g in _through_matrices(run.tape, step, args, own[0], uses[i], rows_of):
+                        _accumulate(gradients, n, g)
             elif any(g is not None for g in own):
                 for place, g in step.program.backward(args, own).items():
                     _accumulate(gradients, step.inputs[place], g)
@@ -168,9 +171,8 @@ class _Measuring:
         reach = run.tape.reach[step.outputs[0]]
         for use in state.uses[batch, i]:
             state.found.reach[use.matrix] = state.found.reach.get(use.matrix, reach) | reach
-        if Reach.SMOOTH not in reach:
-            g = None
-        gradient = None if g is None else store.put(g.astype(jnp.bfloat16))
+        is_smooth = Reach.SMOOTH in reach
+        gradient = store.put(g.astype(jnp.bfloat16)) if is_smooth and g is not None else None
         if not step.is_product:
             state.observed[batch, i] = None, gradient
             return
@@ -181,7 +183,9 @@ class _Measuring:
         is_usable = squared_norms(x, run.devices) > 0
         own = np.zeros(is_usable.shape) if g is None else squared_norms(g, run.devices)
         if not any(Reach.SMOOTH in run.tape.reach[y] for y in run.tape.products_of[step.x]):
-            own = np.ones(is_usable.shape)  # No gradient can say which rows matter, so all do.
+            own = np.sign(own)  # A probe says only whether a row matters, and not how much.
+        elif not is_smooth:
+            own = np.zeros_like(own)
         if (batch, step.x) in effects:
             own = own + run.devices.on_host(store.get(effects[batch, step.x]))
         effects[batch, step.x] = store.put_tree(np.where(is_usable, own, 0).astype(np.float32))
@@ -213,7 +217,9 @@ class _Measuring:
         rng = np.random.default_rng([0, batch])
         directions = distances.random_direction(distance, floats, rebuild, rng)
         numbers = itertools.compress(run.tape.results, map(distances.is_float, results))
-        return [(n, g) for n, g in zip(numbers, directions, strict=True) if n in run.tape.active]
+        found = [(n, g) for n, g in zip(numbers, directions, strict=True) if n in run.tape.active]
+        probed = sorted(run.tape.probed.intersection(run.tape.results))
+        return found + [(n, whole_probe(values[n].shape)) for n in probed]
 
     def _refuse_output(self, batch: int) -> None:
         """With no distance, an output may be infinite by design, so only the inputs count."""
@@ -229,6 +235,23 @@ class _Measuring:
                 )
         if self._distance is not None:
             raise ValueError(problem)
+
+
+def _through_matrices(
+    tape: Tape,
+    step: MatrixStep,
+    args: list[Any],
+    g: jax.Array,
+    uses: list[MatrixUse],
+    rows_of: ReadRows,
+) -> Iterator[tuple[int, jax.Array]]:
+    """The gradients and the probes of the step's inputs."""
+    is_gradient = step.outputs[0] not in tape.probed
+    if step.is_product and (step.x in tape.probed or (is_gradient and step.x in tape.active)):
+        yield step.x, step.backward(args[0], g, uses, rows_of)
+    for n, choices in list(zip(step.inputs, args, strict=True))[step.is_product :]:
+        if n in tape.probed:
+            yield n, whole_probe(choices.shape)
 
 
 def _accumulate(gradients: Values, number: int, g: jax.Array) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,8 @@ class Function:
     name: str
     key: Hashable
     run: Callable[..., Sequence[Any]] = dataclasses.field(compare=False)
+    # Those of its equation, if it is just one primitive.
+    params: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -75,7 +77,7 @@ def function_of(eqn: JaxprEqn) -> Function:
 
     key = equation_key(eqn), *avals
     if refs or _is_differentiable(eqn, is_in_shard=bool(mesh and mesh.manual_axes)):
-        return Function(eqn.primitive.name, key, run)
+        return Function(eqn.primitive.name, key, run, eqn.params)
     return Function(NO_GRADIENT, key, lambda *operands: run(*lax.stop_gradient(operands)))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
-from jaxquant.calibration.operations import MULTIPLY, NO_GRADIENT, Operation, ValueType
+from jaxquant.calibration.operations import MULTIPLY, NO_GRADIENT, READ, Operation, ValueType
 from jaxquant.transform.jaxprs import MOVES
 
-_FLAT = (NO_GRADIENT, "stop_gradient", "round", "floor", "ceil", "sign")
+FLAT = (NO_GRADIENT, "stop_gradient", "round", "floor", "ceil", "sign")
 _CHOICES = ("argmax", "argmin", "top_k", "approx_top_k", "sort", "convert_element_type")
 _GATES = ("select_n", "cond", "gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 _SUMS = (*(name for name in MOVES if name not in _GATES), "add", "sub", "neg", "reduce_sum")
@@ -47,7 +47,7 @@ def reach_of(
         is_scaling = function.name in ("mul", "div") and any(
             math.prod(types[n].shape) == 1 and n not in active for n in inputs
         )
-        if function.name in _FLAT:
+        if function.name in FLAT:
             found &= ~(Reach.SMOOTH | Reach.DIRECT)
         if function.name not in _SUMS and not is_scaling:
             found &= ~Reach.DIRECT
@@ -56,3 +56,12 @@ def reach_of(
         for n in active.intersection(inputs):
             reach[n] |= found
     return reach
+
+
+def probed_values(operations: Sequence[Operation], reach: Mapping[int, Reach]) -> frozenset[int]:
+    """Those between a matrix that no gradient reaches, and the output or a value that one does."""
+    probed: set[int] = set()
+    for function, inputs, outputs in operations:
+        if function in (MULTIPLY, READ) or probed.intersection(inputs):
+            probed.update(n for n in outputs if Reach.SMOOTH not in reach[n])
+    return frozenset(probed)

@@ -105,6 +105,6 @@ def _one_at_a_time(matrices: Matrices) -> Callable[..., Sequence[Any]]:
             step = MatrixStep(inputs, outputs, types[0].shape, function == MULTIPLY)
             return [step.forward(args, step.uses(args, matrices.devices), matrices.float_rows)]
         operation = Operation(function, inputs, outputs)
-        return program_step([operation], set(outputs), frozenset()).program.forward(args)
+        return program_step([operation], set(outputs)).program.forward(args)
 
     return compute

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.calibration.devices import Devices, with_automatic_axes
+from jaxquant.calibration import dependence
+from jaxquant.calibration.devices import Devices, with_automatic_axes, with_type_of
 from jaxquant.calibration.operations import Operation
 from jaxquant.formats.trees import Shape
 from jaxquant.transform.eager import compiled
@@ -30,6 +31,7 @@ class Program:
     operations: tuple[Operation, ...]
     results: tuple[int, ...]
     active: frozenset[int]
+    probed: frozenset[int]  # As in `dependence.py`.
 
     @functools.cached_property
     def forward(self) -> Callable[[list[Any]], list[Any]]:
@@ -46,14 +48,31 @@ class Program:
         return compiled(_side_by_side, self, self)
 
 
-def _forward(program: Program, args: list[Any]) -> list[Any]:
+def _all_values(program: Program, args: list[Any]) -> dict[int, Any]:
     values = dict(enumerate(args))
     for function, inputs, outputs in program.operations:
         values.update(zip(outputs, function.run(*(values[n] for n in inputs)), strict=True))
+    return values
+
+
+def _forward(program: Program, args: list[Any]) -> list[Any]:
+    values = _all_values(program, args)
     return [with_automatic_axes(jnp.asarray(values[n])) for n in program.results]
 
 
 def _backward(program: Program, args: list[Any], gradients: list[Any]) -> dict[int, Any]:
+    if program.probed:
+        values = _all_values(program, args)
+        given = {
+            n: with_type_of(values[n], g)
+            for n, g in zip(program.results, gradients, strict=True)
+            if g is not None
+        }
+        found = dependence.pull_back(
+            program.operations, values, given, program.active, program.probed
+        )
+        return jax.tree.map(with_automatic_axes, found)
+
     def run(active: dict[int, Any]) -> list[Any]:
         results = _forward(program, [active.get(i, a) for i, a in enumerate(args)])
         return [y for y, g in zip(results, gradients, strict=True) if g is not None]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxquant.calibration.operations import MULTIPLY, READ, Operation, ValueType
-from jaxquant.calibration.reach import Reach, reach_of
+from jaxquant.calibration.reach import Reach, probed_values, reach_of
 from jaxquant.calibration.steps import MatrixStep, Program, ProgramStep, Step, is_product
 from jaxquant.calibration.walk import Walk
 from jaxquant.transform.jaxprs import MOVES
@@ -36,6 +36,7 @@ class Tape:
     last_use: Mapping[int, int]  # The last step that reads each value.
     active: frozenset[int]  # As in `Program`.
     reach: Mapping[int, Reach]
+    probed: frozenset[int]  # Those that get a probe in place of a gradient. See `dependence.py`.
 
     @functools.cached_property
     def products_of(self) -> Mapping[int, list[int]]:
@@ -54,12 +55,13 @@ def tape_of(walk: Walk) -> Tape:
     operations, results = _without_repeats(walk.operations, walk.results)
     operations = _without_dead(operations, results)
     active = _active_values(operations, walk.types)
-    steps = _steps(_in_slots(operations, walk.types, active), results, walk.types, active)
+    reach = reach_of(operations, results, walk.types, active)
+    probed = probed_values(operations, reach)
+    steps = _steps(_in_slots(operations, walk.types, active), results, walk.types, active, probed)
     last_use = {n: i for i, step in enumerate(steps) for n in step.inputs}
     last_use |= dict.fromkeys(results, len(steps))
     segments = _segments(steps, results, last_use, walk.types)
-    reach = reach_of(operations, results, walk.types, active)
-    return Tape(steps, segments, walk.constants, results, last_use, active, reach)
+    return Tape(steps, segments, walk.constants, results, last_use, active, reach, probed)
 
 
 def _is_use(operation: Operation) -> bool:
@@ -138,6 +140,7 @@ def _steps(
     results: Sequence[int],
     types: Sequence[ValueType],
     active: frozenset[int],
+    probed: frozenset[int],
 ) -> list[Step]:
     read_later, steps = set(results), collections.deque[Step]()
     programs: dict[Program, Program] = {}
@@ -150,14 +153,17 @@ def _steps(
             )
             read_later.update(inputs)
         if run:
-            step = program_step(run, read_later, active)
+            step = program_step(run, read_later, active, probed)
             steps.appendleft(step._replace(program=programs.setdefault(step.program, step.program)))
             read_later.update(step.inputs)
     return list(steps)
 
 
 def program_step(
-    run: Sequence[Operation], read_later: set[int], active: frozenset[int]
+    run: Sequence[Operation],
+    read_later: set[int],
+    active: frozenset[int] = frozenset(),
+    probed: frozenset[int] = frozenset(),
 ) -> ProgramStep:
     made = dict.fromkeys(n for operation in run for n in operation.outputs)
     inputs = tuple(dict.fromkeys(n for operation in run for n in operation.inputs if n not in made))
@@ -168,8 +174,8 @@ def program_step(
         return tuple(local[n] for n in values)
 
     operations = tuple(Operation(f, renumbered(ins), renumbered(outs)) for f, ins, outs in run)
-    own_active = frozenset(renumbered(n for n in local if n in active))
-    return ProgramStep(inputs, outputs, Program(operations, renumbered(outputs), own_active))
+    kinds = (frozenset(renumbered(n for n in local if n in own)) for own in (active, probed))
+    return ProgramStep(inputs, outputs, Program(operations, renumbered(outputs), *kinds))
 
 
 def _segments(

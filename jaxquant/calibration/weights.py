@@ -1,5 +1,6 @@
 """The first step of calibration: which leaves of a float model are weights, and which are tied."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -57,10 +58,13 @@ class FloatModel:
         places: dict[Hashable, list[int]] = {}
         for i in sorted(uses):
             places.setdefault((_identity(self.arrays[i]), choices.get(i)), []).append(i)
-        return [
-            WeightLeaf(self.paths[own[0]], tuple(own), self.arrays[own[0]], uses[own[0]])
-            for own in places.values()
-        ]
+        # Plans are keyed by path, and the paths `["a/b"]` and `["a"]["b"]` print alike.
+        leaves, seen = [], collections.Counter[str]()
+        for own in places.values():
+            seen[path := self.paths[own[0]]] += 1
+            name = path if seen[path] == 1 else f"{path} ({seen[path]})"
+            leaves.append(WeightLeaf(name, tuple(own), self.arrays[own[0]], uses[own[0]]))
+        return leaves
 
     def with_leaves(self, new: Mapping[WeightLeaf, Any]) -> PyTree:
         replaced = {place: value for leaf, value in new.items() for place in leaf.places}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxquant as jq
 from harness import reference
@@ -223,6 +224,55 @@ def test_masked_padding_counts_for_nothing(method, correlated, normal):
         return jq.quantize_params(masked, params, *batch, format="int4", **options)
 
     chex.assert_trees_all_equal(quantize(0, 0), quantize(1e6, 45), quantize(np.nan, 49))
+
+
+def pooled_class(y, mask):
+    return jax.nn.softmax(jnp.where(mask[:, None], y, 0).reshape(20, 10, 8).sum(1)).argmax(-1)
+
+
+def chosen_values(y, mask):
+    chosen = lax.top_k(y, 2)[1].T[::-1]
+    return jnp.arange(8.0)[chosen].sum(0) * mask
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y, mask: jnp.where(mask, y.argmax(-1), -1),
+        pooled_class,
+        chosen_values,
+        lambda y, mask: ((jnp.round(y) > 0) & mask[:, None]).sum(),
+    ],
+    ids=["labels", "pooled", "top_k", "counted"],
+)
+def test_padding_counts_for_nothing_where_results_become_integers(finish, correlated, normal):
+    def fn(params, x, mask):
+        return finish(jnp.tanh(x @ params["up"]) @ params["down"], mask)
+
+    params = {"up": normal(100, 24) / 40, "down": normal(24, 8)}
+    x, mask = correlated(200), np.arange(200) % 10 < 7
+
+    def quantize(padding):
+        batch = np.where(mask[:, None], x, np.float32(padding)), mask
+        options = {"format": "nf4", "method": "gptq", "calibration": [batch]}
+        return jq.quantize_params(fn, params, *batch, **options)
+
+    chex.assert_trees_all_equal(qparams := quantize(0), quantize(50 * normal(200, 100)))
+    error = relative_error(f64(x) @ reference.decode(qparams["up"]), f64(x) @ params["up"])
+    assert error < 0.7 * output_error(params["up"], x, "nf4", "absmax")
+
+
+def test_paths_that_print_alike_keep_their_own_formats(normal):
+    params, x = {"a": {"b": normal(64, 8)}, "a/b": normal(64, 16)}, normal(64, 64)
+    qparams = jq.quantize_params(
+        lambda params, x: (x @ params["a"]["b"], x @ params["a/b"]),
+        params,
+        x,
+        format=lambda path, w: "int4" if w.shape[1] == 8 else "int8",
+        method="search",
+        calibration=[(x,)],
+    )
+    assert [q.format.element for q in (qparams["a"]["b"], qparams["a/b"])] == ["int4", "int8"]
 
 
 @pytest.mark.parametrize(
