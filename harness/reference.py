@@ -56,6 +56,16 @@ FORMATS = [
     Format("int8", group_size="tensor", offset="int"),
 ]
 
+# Scales and offsets that are small integers: GGUF's Q4_K, IQ4_XS and Q2_K, and stranger ones.
+BLOCK_FORMATS = [
+    Format("int4", group_size=32, offset="float", scale_dtype="float16", scale_bits=6),
+    Format(ODD_TABLE, group_size=32, scale_dtype="bfloat16", scale_bits=6),
+    Format("int2", group_size=16, offset="float", scale_dtype="float16", scale_bits=4),
+    Format("int6", group_size=16, scale_bits=8),
+    Format("int8", group_size=64, offset="float", scale_bits=7, scale_block=16),
+    Format("int3", group_size=32, scale_bits=5, scale_block=24, rotate=True),
+]
+
 # These run on NF4's kernels.
 TABLE_FORMATS = [
     Format("mxfp4"),
@@ -95,7 +105,22 @@ def group_of(q, depth):
     return np.arange(depth) // size if isinstance(size, int) else np.zeros(depth, int)
 
 
+def _from_integers(q, packed, which):
+    fmt, floats = q.format, 2 if q.format.offset else 1
+    groups = np.arange(max(1, -(-_grouped(q)[1] // fmt.group_size)))
+    bits = np.unpackbits(np.asarray(packed), axis=-1, bitorder="little").astype(int)
+    codes = sum(bits[..., groups * fmt.scale_bits + b] << b for b in range(fmt.scale_bits))
+    counts = codes if fmt.offset else codes - 2 ** (fmt.scale_bits - 1)
+    return counts * f64(q.block_scales)[..., groups // fmt.scale_block * floats + which]
+
+
+def offsets_of(q):
+    return _from_integers(q, q.offsets, 1) if q.format.scale_bits else f64(q.offsets)
+
+
 def scales_of(q):
+    if q.format.scale_bits:
+        return _from_integers(q, q.scales, 0)
     if q.format.scale_dtype.itemsize == 1:
         scales = f64(np.asarray(q.scales).view(q.format.scale_dtype))
         if q.block_scales is None:
@@ -185,8 +210,8 @@ def _stored_rows(q, table):
     if not fmt.offset:
         return (values_of(fmt) if table is None else table)[levels] * scales
     if fmt.offset == "float":
-        return levels * scales + f64(q.offsets)[..., group]
-    return (levels - f64(q.offsets)[..., group]) * scales
+        return levels * scales + offsets_of(q)[..., group]
+    return (levels - offsets_of(q)[..., group]) * scales
 
 
 def _in_one_byte(span):

@@ -115,6 +115,8 @@ VARIANTS = {
         Variant("nf4-2048", NF4, 2048),
         Variant("mxfp4-16", Format("mxfp4"), 16),
         Variant("table-fp8-scales-f16-70", _TABLE, 70, "float16"),
+        Variant("q4_k-1", reference.BLOCK_FORMATS[0], 1),
+        Variant("table-integer-scales-int8-70", reference.BLOCK_FORMATS[1], 70, compute="int8"),
         Variant("int3-1", Format("int3", double_quant=256), 1),
         Variant("int5-g32-offset-f16-ragged", _INT5_OFFSET, 70, "float16", **_RAGGED),
         Variant("int6-int8-16", Format("int6"), 16, compute="int8"),

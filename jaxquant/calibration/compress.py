@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from jaxquant.calibration import plan
 from jaxquant.calibration.batches import read_batches
 from jaxquant.calibration.distances import Distance, check_distance, is_float, split_result
 from jaxquant.calibration.matrices import WeightLeaf
-from jaxquant.calibration.menu import Menu, checked_menu, nbytes_in
+from jaxquant.calibration.menu import Choices, Menu, checked_menu
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.calibration.plan import Option
 from jaxquant.calibration.weights import FloatModel, check_finite
@@ -76,13 +76,21 @@ def compress(
         return menu if where is None or where(path, w) else ()
 
     folder = None if workdir is None else Path(workdir).expanduser()
-    with compressing(fn, params, calibration, budget, distance, menu_of, folder) as calibrated:
+    with compressing(
+        fn, params, calibration, budget, distance, Choices(menu_of), folder
+    ) as calibrated:
         return calibrated.params()
 
 
 class Budget(NamedTuple):
     bits: float | None = None
     max_bytes: int | None = None
+
+
+class TooFewBytesError(ValueError):
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
 
 
 @contextlib.contextmanager
@@ -92,18 +100,13 @@ def compressing(
     calibration: Iterable[tuple[Any, ...]],
     budget: Budget,
     distance: Distance,
-    menu_of: Callable[[str, Any], Menu],
+    choices: Choices,
     workdir: Path | None,
-    shared: Sequence[Collection[str]] = (),
     on_start: Callable[[], None] = lambda: None,
 ) -> Iterator[Calibration]:
     """`compress` for a writer of files, which takes the weights one at a time.
 
-    Args:
-      menu_of: the formats for each weight, by its path and leaf. With none, the budget of bits
-        leaves it out.
-      shared: sets of paths, whose weights must have one format.
-      on_start: called when the arguments have passed their checks, and the long work begins.
+    It calls `on_start` when the arguments have passed their checks, and the long work begins.
     """
     _check_budget(budget)
     model = FloatModel.of(fn, params)
@@ -111,7 +114,7 @@ def compressing(
     traced, products, tables = model.discover(batches[0])
     _check_distance(distance, traced)
     uses = dict(sorted((products | tables).items()))
-    by_place = {i: menu_of(model.paths[i], model.arrays[i]) for i in uses}
+    by_place = {i: choices.menu_of(model.paths[i], model.arrays[i]) for i in uses}
     leaves = model.leaves(uses, by_place)
     menus = {leaf: menu for leaf in leaves if (menu := by_place[leaf.places[0]])}
     if not menus:
@@ -121,9 +124,9 @@ def compressing(
             else "No leaf of `params` reaches a matrix product or a lookup in `fn`. Check that "
             "`fn` takes its weights from its first argument."
         )
-    options = {leaf.path: _sizes(leaf, menu, budget) for leaf, menu in menus.items()}
+    options = {leaf.path: _sizes(leaf, menu, budget, choices) for leaf, menu in menus.items()}
     first_path = {model.paths[place]: leaf.path for leaf in menus for place in leaf.places}
-    sets = [[first_path.get(path, path) for path in paths] for paths in shared]
+    sets = [[first_path.get(path, path) for path in paths] for paths in choices.shared]
     nbytes = _bytes_for_weights(model, menus, budget, plan.least_bytes(options, sets))
     for leaf in menus:
         check_finite(leaf, "have `where` leave it out")
@@ -159,10 +162,10 @@ def _check_distance(distance: Distance, traced: Traced) -> None:
     check_distance(distance, *split_result(outputs, traced.rebuild_result))
 
 
-def _sizes(leaf: WeightLeaf, menu: Menu, budget: Budget) -> list[Option]:
+def _sizes(leaf: WeightLeaf, menu: Menu, budget: Budget, choices: Choices) -> list[Option]:
     """Under `max_bytes` a tied weight counts in each place, as it does in a file."""
     copies = 1 if budget.max_bytes is None else len(leaf.places)
-    return [Option(fmt, copies * nbytes_in(fmt, leaf)) for fmt in menu]
+    return [Option(fmt, copies * choices.nbytes_in(fmt, leaf)) for fmt in menu]
 
 
 def _bytes_for_weights(
@@ -172,9 +175,10 @@ def _bytes_for_weights(
         places = {place for leaf in menus for place in leaf.places}
         other = sum(a.nbytes for place, a in enumerate(model.arrays) if place not in places)
         if budget.max_bytes < least + other:
-            raise ValueError(
+            raise TooFewBytesError(
                 f"max_bytes={budget.max_bytes} cannot be met. The least that can is "
-                f"{least + other}, of which {other} are in other leaves."
+                f"{least + other}, of which {other} are in other leaves.",
+                least + other,
             )
         return int(budget.max_bytes) - other
     bits, count = budget.bits or DEFAULT_BITS, sum(leaf.values.size for leaf in menus)

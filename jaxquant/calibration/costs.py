@@ -111,7 +111,8 @@ def _errors(rows: jax.Array, inputs: InputEnergies, menu: tuple[Format, ...]) ->
     from_weights, from_inputs = [], []
     for fmt in menu:
         w, (energy, left) = stored[fmt.rotate], inputs.rotated if fmt.rotate else inputs.plain
-        noise = _int8_noise(energy, group_length(fmt, rows.shape[1]))
+        # llama.cpp gives a whole block of inputs one scale.
+        noise = _int8_noise(energy, group_length(fmt, rows.shape[1]) * (fmt.scale_block or 1))
         from_weights.append((jnp.square(_rounding_error(w, fmt)) / sizes * left[None]).mean())
         from_inputs.append((jnp.square(w) / sizes * noise[None]).mean())
     return jnp.array([from_weights, from_inputs])

@@ -1,10 +1,11 @@
 """The formats that `compress` chooses from, and the bytes that each takes."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from jaxquant.calibration.matrices import WeightLeaf
+from jaxquant.formats.block_scales import block_count, bytes_in_block, floats_in_block
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import Format, as_format, element_of, group_count, has_byte_scales
 from jaxquant.formats.packing import CHUNK, ceil_div, round_up
@@ -66,7 +67,11 @@ def nbytes_in(fmt: Format | None, leaf: WeightLeaf) -> int:
     scale_bytes = 1 if has_byte_scales(fmt) else fmt.scale_dtype.itemsize
     offset_bytes = {None: 0, "int": 1, "float": fmt.scale_dtype.itemsize}[fmt.offset]
     total = leaf.channels * round_up(leaf.depth, CHUNK) * element_of(fmt).bits // 8
-    total += scales * (scale_bytes + offset_bytes)
+    if fmt.scale_bits:
+        in_block = floats_in_block(fmt) * (bytes_in_block(fmt) + scale_bytes)
+        total += leaf.channels * block_count(fmt, leaf.depth) * in_block
+    else:
+        total += scales * (scale_bytes + offset_bytes)
     if fmt.double_quant:  # The block scales, and the float32 centre.
         total += ceil_div(scales, fmt.double_quant) * fmt.scale_dtype.itemsize + 4
     if fmt.scale_dtype == E4M3:
@@ -74,3 +79,12 @@ def nbytes_in(fmt: Format | None, leaf: WeightLeaf) -> int:
     if fmt.rotate:
         total += round_up(leaf.depth, BLOCK) * SCALE_DTYPE.itemsize
     return math.prod(leaf.stack) * total
+
+
+class Choices(NamedTuple):
+    """What a plan may do. The writer of each kind of file has its own."""
+
+    # The formats for each weight, by its path and leaf. With none, a budget of bits leaves it out.
+    menu_of: Callable[[str, Any], Menu]
+    shared: Sequence[Collection[str]] = ()  # Sets of paths, whose weights must have one format.
+    nbytes_in: Callable[[Format | None, WeightLeaf], int] = nbytes_in

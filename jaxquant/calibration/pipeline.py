@@ -46,6 +46,7 @@ class Calibration(contextlib.ExitStack):
         self.model, self._workdir, self._uses_gptq = model, folder, uses_gptq
         self._devices = Devices.of(jax.tree.leaves((traced.arrays, list(batches))), traced.jaxpr)
         self._matrices = Matrices(leaves, self._devices)
+        self._leaf_at = {place: leaf for leaf in leaves for place in leaf.places}
         self._runs = runs_of(model.fn, model.params, batches, self._matrices)
 
     def measure(
@@ -88,6 +89,7 @@ class Calibration(contextlib.ExitStack):
         return any(matrix in self._measured.reach for matrix in self._matrices.ids_of(leaf))
 
     def round(self, plan: Plan) -> None:
+        self.plan = plan
         self._name = f"rounded-{workdir.fingerprint(list(plan.items()), self._devices)}"
         self._rounded = Rounded(plan, self._matrices, self._store(self._name))
         with self._devices.active():
@@ -95,13 +97,13 @@ class Calibration(contextlib.ExitStack):
                 self._runs, self._measured, self._measures, self._rounded, self._uses_gptq
             )
 
+    def array(self, place: int) -> Any:
+        """That of the result, at this place among the model's arrays. It holds none of them."""
+        leaf = self._leaf_at.get(place)
+        return self.model.arrays[place] if leaf is None else self._rounded.leaf(leaf)
+
     def arrays(self) -> Iterator[tuple[str, Any]]:
-        """Each array of the result by its path. It holds none of them."""
-        leaf_at = {place: leaf for leaf in self._matrices.leaves for place in leaf.places}
-        for place, (path, array) in enumerate(
-            zip(self.model.paths, self.model.arrays, strict=True)
-        ):
-            yield path, self._rounded.leaf(leaf_at[place]) if place in leaf_at else array
+        return ((path, self.array(place)) for place, path in enumerate(self.model.paths))
 
     def params(self) -> PyTree:
         leaves = self._matrices.leaves

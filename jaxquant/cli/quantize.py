@@ -21,14 +21,20 @@ _FOR_CALIBRATION = ("calibration", "tokens", "workdir")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", help=flags.MODEL_HELP)
-    add("output", type=Path, help="a new folder")
+    add("output", type=Path, help="a new folder, or a file named *.gguf for llama.cpp")
+    add(
+        "--for",
+        dest="runtime",
+        choices=["vllm"],
+        help="write a compressed-tensors folder that vLLM and transformers open",
+    )
     how = parser.add_mutually_exclusive_group().add_argument
     how(
         "--bits",
         type=flags.number(float, "a positive number", lambda bits: 0 < bits < math.inf),
         help=f"calibrate a language model to this mean size of a weight ({DEFAULT_BITS})",
     )
-    how("--size", type=_size, help="or to this size of the whole folder, such as 800MB")
+    how("--size", type=_size, help="or to this size of all that it writes, such as 800MB")
     how("--format", help="or round any model to an element such as int8, with no data")
     add(
         "--calibration",
@@ -56,17 +62,32 @@ def _size(text: str) -> int:
 
 
 def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
+    if options.runtime and options.output.suffix == ".gguf":
+        raise ValueError("--for vllm writes a folder. Leave it out for a GGUF file.")
     result = _compress(options) if options.format is None else _round(options)
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     print(f"Wrote {options.output}: {after:.1f} MB of weights, from {before:.1f} MB.")
-    if result.why_own_files:
-        print(f"Only jaxquant opens it, since {result.why_own_files}.")
-    elif result.is_tested_in_transformers:
-        print("It is a compressed-tensors checkpoint, which transformers opens too.")
-    else:
-        print("It is a compressed-tensors checkpoint. Other programs are untested on this model.")
+    print(_who_opens_calibrated(options) if options.format is None else _who_opens(result))
     if result.lost:
         print(f"\n{result.lost}")
+
+
+def _who_opens_calibrated(options: argparse.Namespace) -> str:
+    if options.output.suffix == ".gguf":
+        return "It is a GGUF file, for llama.cpp and the programs that are built on it."
+    if options.runtime:
+        return "It is a compressed-tensors checkpoint, for vLLM and transformers."
+    return "Only jaxquant opens it. For other programs, write a .gguf file, or give --for vllm."
+
+
+def _who_opens(result: convert.Conversion) -> str:
+    if result.why_own_files:
+        return f"Only jaxquant opens it, since {result.why_own_files}."
+    kind = "It is a compressed-tensors checkpoint"
+    not_vllm = f" It is not for vLLM, since {result.why_not_vllm}." if result.why_not_vllm else ""
+    if result.is_tested_in_transformers:
+        return f"{kind}, which transformers opens too.{not_vllm}"
+    return f"{kind}. Other programs are untested on this model.{not_vllm}"
 
 
 def _first_given(options: argparse.Namespace, names: tuple[str, ...]) -> str | None:
@@ -97,6 +118,7 @@ def _compress(options: argparse.Namespace) -> convert.Conversion:
         options.input,
         options.output,
         Budget(options.bits, options.size),
+        for_vllm=bool(options.runtime),
         text_file=options.calibration,
         tokens=options.tokens or calibration_text.TOKENS,
         workdir=workdir,
@@ -115,7 +137,8 @@ def _round(options: argparse.Namespace) -> convert.Conversion:
         method=options.method or "absmax",
         embeddings=options.embeddings,
         # Eight bits lose little in any groups, so those that other programs take come first.
-        may_regroup=options.format == "int8" and options.group_size is None,
+        may_regroup=bool(options.format == "int8" or options.runtime) and not options.group_size,
+        for_vllm=bool(options.runtime),
     )
     if result.format != fmt:
         print(f"Groups of {fmt.group_size} do not divide every row, so it is {result.format}.")

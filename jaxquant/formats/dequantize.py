@@ -14,7 +14,7 @@ from jaxquant.formats.mesh import explicit_mesh, float_type, with_result_shardin
 from jaxquant.formats.packing import CHUNK, merge_groups, resize, unpack
 from jaxquant.formats.qarray import QArray, depth_of, group_length_of, is_qarray, padded_depth_of
 from jaxquant.formats.rearrange import from_rows
-from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.scales import decode_offsets, decode_scales
 from jaxquant.formats.trees import flatten
 from jaxquant.formats.validate import validate
 
@@ -50,8 +50,8 @@ def _to_floats(q: QArray) -> jax.Array:
         return from_rows(rows.astype(q.dtype), q)
     values = decode(q)
     is_finite = jnp.isfinite(decode_scales(q))
-    if q.offsets is not None:
-        is_finite &= jnp.isfinite(q.offsets)
+    if (offsets := decode_offsets(q)) is not None:
+        is_finite &= jnp.isfinite(offsets)
     values = jnp.where(spread(is_finite, q), jnp.clip(values, -largest, largest), values)
     return from_rows(merge_groups(values.astype(q.dtype), depth_of(q)), q)
 
@@ -65,7 +65,7 @@ def decode_rows(q: QArray) -> jax.Array:
 
 def decode(q: QArray) -> jax.Array:
     """The stored float32 values, as `[*stack, *channels, chunks, CHUNK]`, padding included."""
-    offsets = None if q.offsets is None else spread(q.offsets.astype(jnp.float32), q)
+    offsets = jax.tree.map(lambda a: spread(a, q), decode_offsets(q))
     levels = unpack(q.codes, element_of(q.format))
     return to_weights(levels, spread(decode_scales(q), q), offsets, q.format)
 

@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant.formats.elements import E4M3, E8M0, ELEMENTS, Element, Table, find_element
-from jaxquant.formats.packing import ceil_div
+from jaxquant.formats.packing import OCTET, ceil_div, round_up
 
 FLOAT_DTYPES = (jnp.dtype("float32"), jnp.dtype("bfloat16"), jnp.dtype("float16"))
 
 _TABLE_RANGE = (1e-6, 1e6)  # So that a weight divided by it still has a float32 scale.
+_WEIGHTS_IN_BLOCK = 256  # By default, under `scale_bits`.
 
 GroupSize = int | Literal["channel", "tensor"]
 
@@ -38,6 +39,9 @@ class Format:
         for `"channel"`), and a number sets that block size.
       rotate: mix each run of 64 weights before rounding, which spreads out the large ones. Products
         undo it on the activations. It pays with calibration, which also scales each input.
+      scale_bits: store each scale and float offset as an integer of 2 to 8 bits, which multiplies
+        a float of `scale_dtype` for each block of groups, as in GGUF's K types.
+      scale_block: the groups in such a block, a multiple of 8. By default they hold 256 weights.
 
     Example:
       >>> fmt = jq.Format("int4", group_size=128, scale_dtype="bfloat16")
@@ -51,6 +55,8 @@ class Format:
     scale_dtype: np.dtype
     double_quant: int
     rotate: bool = False
+    scale_bits: int = 0
+    scale_block: int = 0
 
     def __init__(
         self,
@@ -61,6 +67,8 @@ class Format:
         scale_dtype: DTypeLike | None = None,
         double_quant: bool | int = False,
         rotate: bool = False,
+        scale_bits: int = 0,
+        scale_block: int = 0,
     ) -> None:
         element = _checked_element(element)
         entry = find_element(element)
@@ -88,6 +96,7 @@ class Format:
             double_quant=_checked_block_size(double_quant, group_size),
             rotate=rotate,
         )
+        vars(self).update(_checked_scale_codes(self, scale_bits, scale_block))
 
     def __repr__(self) -> str:
         options = [repr(self.element), f"group_size={self.group_size!r}"]
@@ -99,6 +108,8 @@ class Format:
             options.append(f"double_quant={self.double_quant}")
         if self.rotate:
             options.append("rotate=True")
+        if self.scale_bits:
+            options.append(f"scale_bits={self.scale_bits}, scale_block={self.scale_block}")
         return f"Format({', '.join(options)})"
 
 
@@ -119,6 +130,15 @@ def element_of(fmt: Format) -> Element:
 def has_byte_scales(fmt: Format) -> bool:
     """Whether each scale is stored as a uint8: double-quantized, or the bits of an 8-bit float."""
     return bool(fmt.double_quant) or fmt.scale_dtype not in FLOAT_DTYPES
+
+
+def has_block_scales(fmt: Format) -> bool:
+    return bool(fmt.double_quant or fmt.scale_bits) or fmt.scale_dtype == E4M3
+
+
+def with_float32_scales(fmt: Format) -> Format:
+    plain: dict[str, Any] = {"double_quant": False, "scale_bits": 0, "scale_block": 0}
+    return dataclasses.replace(fmt, scale_dtype=jnp.dtype("float32"), **plain)
 
 
 def group_length(fmt: Format, depth: int) -> int:
@@ -192,3 +212,21 @@ def _checked_block_size(value: Any, group_size: GroupSize) -> int:
     if value is True:
         return max(group_size, 2) if isinstance(group_size, int) else 256
     return int(value)
+
+
+def _checked_scale_codes(fmt: Format, bits: Any, block: Any) -> dict[str, int]:
+    if not is_integer(bits) or bits not in (0, *range(2, 9)):
+        raise ValueError(f"scale_bits={bits!r} is not allowed; use an integer from 2 to 8.")
+    if not is_integer(block) or block < 0 or block % OCTET or (block and not bits):
+        raise ValueError(
+            f"scale_block={block!r} is not allowed; use a multiple of {OCTET}, with scale_bits."
+        )
+    if not bits:
+        return {"scale_bits": 0, "scale_block": 0}
+    if not isinstance(fmt.group_size, int) or has_byte_scales(fmt) or fmt.offset == "int":
+        raise ValueError(
+            f"scale_bits does not go with {fmt}. It needs a number for group_size, a scale_dtype "
+            "of float32, bfloat16 or float16, no double_quant, and offset=None or 'float'."
+        )
+    usual = round_up(ceil_div(_WEIGHTS_IN_BLOCK, fmt.group_size), OCTET)
+    return {"scale_bits": int(bits), "scale_block": int(block or usual)}

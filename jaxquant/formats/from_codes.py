@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant.formats.elements import E4M3, Element
+from jaxquant.formats.block_scales import block_count, floats_in_block, pack_codes
+from jaxquant.formats.elements import Element
 from jaxquant.formats.format import (
     Format,
     as_format,
@@ -16,6 +18,7 @@ from jaxquant.formats.format import (
     float_dtype,
     group_count,
     group_length,
+    has_block_scales,
     has_byte_scales,
     is_integer,
 )
@@ -48,7 +51,7 @@ def from_codes(
         their bits.
       scales: shaped as `codes`, but with one entry for each group along `axis`, or anything of that
         rank that broadcasts to it. They are rounded to the format's `scale_dtype`. Scales that the
-        format stores in a byte are given as those bytes.
+        format stores in a byte are given as those bytes, and under `scale_bits` as their codes.
       format: a `Format`, or a name such as `"int4"`. It cannot be rotated.
       axis: as in `quantize`, but one axis only.
       offsets: shaped as `scales`, if the format has an offset. A weight is
@@ -56,6 +59,7 @@ def from_codes(
       groups: the group of each position along `axis`, where a group is not a run of neighbours.
         This is `g_idx` in GPTQ's files. Each group but the last must be full.
       block_scales: `[*stack, blocks]`, for double quantization, or `[*stack, 1]` for FP8 scales.
+        Under `scale_bits` it is shaped as `scales`, with each block's scale and then its offset.
       centre: `[*stack, 1]`, for double quantization.
       dtype: that of the float array which the result stands for.
       batch_dims: as in `quantize`.
@@ -83,13 +87,24 @@ def from_codes(
     if order is not None:
         rows = np.take(rows, order, axis=-1)
 
-    def per_group(name: str, values: np.ndarray) -> jax.Array:
+    def along_axis(name: str, values: np.ndarray, shape: Shape) -> jax.Array:
         if values.ndim and (values.ndim != len(shape) or not broadcasts_to(values.shape, shape)):
             raise ValueError(
                 f"{name} has shape {values.shape}, but codes of shape {levels.shape} in {fmt} "
                 f"with axis={axis} need {shape}."
             )
         return jnp.array(np.moveaxis(np.broadcast_to(values, shape), axis, -1))
+
+    def per_group(name: str, values: np.ndarray) -> jax.Array:
+        leaf = along_axis(name, values, shape)
+        return _pack_scale_codes(leaf, fmt) if fmt.scale_bits else leaf
+
+    def per_block(name: str, values: Any) -> jax.Array | None:
+        if not fmt.scale_bits:
+            return per_matrix(name, values, fmt.scale_dtype if fmt.double_quant else np.float32)
+        count = block_count(fmt, rows.shape[-1]) * floats_in_block(fmt)
+        sizes = (*shape[:axis], count, *shape[axis + 1 :])
+        return along_axis(name, _checked_floats(name, values, fmt.scale_dtype), sizes)
 
     def per_matrix(name: str, values: ArrayLike | None, dtype: DTypeLike) -> jax.Array | None:
         return None if values is None else jnp.array(_checked_floats(name, values, dtype))
@@ -99,9 +114,7 @@ def from_codes(
         codes=_pack(rows, element).block_until_ready(),
         scales=per_group("scales", _checked_scales(scales, fmt)),
         offsets=None if offsets is None else per_group("offsets", _checked_offsets(offsets, fmt)),
-        block_scales=per_matrix(
-            "block_scales", block_scales, fmt.scale_dtype if fmt.double_quant else np.float32
-        ),
+        block_scales=per_block("block_scales", block_scales),
         centre=per_matrix("centre", centre, np.float32),
         format=fmt,
         dtype=float_dtype("dtype", dtype),
@@ -119,7 +132,7 @@ def from_codes(
 def _check_given(fmt: Format, **given: ArrayLike | None) -> None:
     needed = {
         "offsets": fmt.offset,
-        "block_scales": fmt.double_quant or fmt.scale_dtype == E4M3,
+        "block_scales": has_block_scales(fmt),
         "centre": fmt.double_quant,
     }
     for name, value in given.items():
@@ -161,6 +174,8 @@ def _checked_floats(name: str, values: ArrayLike, dtype: DTypeLike) -> np.ndarra
 
 
 def _checked_scales(scales: ArrayLike, fmt: Format) -> np.ndarray:
+    if fmt.scale_bits:
+        return _checked_levels("scales", scales, 2**fmt.scale_bits - 1)
     if not has_byte_scales(fmt):
         rounded = _checked_floats("scales", scales, fmt.scale_dtype)
         _check_not_flushed(np.asarray(scales), rounded)
@@ -179,6 +194,8 @@ def _check_not_flushed(given: np.ndarray, rounded: np.ndarray) -> None:
 
 
 def _checked_offsets(offsets: ArrayLike, fmt: Format) -> np.ndarray:
+    if fmt.scale_bits:
+        return _checked_levels("offsets", offsets, 2**fmt.scale_bits - 1)
     if fmt.offset == "int":
         return _checked_levels("offsets", offsets, element_of(fmt).top)
     return _checked_floats("offsets", offsets, fmt.scale_dtype)
@@ -202,3 +219,6 @@ def _order_of(groups: ArrayLike, depth: int, fmt: Format) -> np.ndarray | None:
 def _pack(levels: jax.Array, element: Element) -> jax.Array:
     depth = levels.shape[-1]
     return pack(resize(levels.astype(jnp.int32), round_up(depth, CHUNK)), element)
+
+
+_pack_scale_codes = jax.jit(pack_codes, static_argnums=1)

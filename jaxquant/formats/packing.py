@@ -20,6 +20,7 @@ from jaxquant.formats.elements import Element, Packing
 
 CHUNK = 32
 WORDS_PER_CHUNK = 8  # Of nibbles.
+OCTET = 8  # So many codes of any width fill whole bytes.
 
 Size = TypeVar("Size", int, jax.Array)
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxquant.compat import mapped_axis, unmapped
-from jaxquant.formats.format import Format, element_of, group_length, is_integer
+from jaxquant.formats.format import Format, element_of, group_count, group_length, is_integer
 from jaxquant.formats.packing import CHUNK, words_per_chunk
 from jaxquant.formats.trees import nbytes_of, register_with_flax
 
@@ -129,8 +129,8 @@ class QArray:
 
     `value(level)` is `level - 2**(bits - 1)` for an integer element, and otherwise an entry of its
     table or an 8-bit float. A scale that is stored in a byte is `table[byte] * block_scale +
-    centre`, where the format may leave out the last two. A rotation or a permutation is undone
-    after decoding.
+    centre`, where the format may leave out the last two. Under `scale_bits`, a scale or an offset
+    is a small integer times its block's float. A rotation or a permutation is undone last.
 
     These always hold:
 
@@ -147,6 +147,7 @@ class QArray:
       (8,)
     """
 
+    # Under `scale_bits`, the scales, offsets and block scales are as `block_scales.py` describes.
     codes: jax.Array  # [*stack, *channels, words]
     scales: jax.Array  # [*stack, *channels, groups], with ones for a per-tensor scale.
     offsets: jax.Array | None  # Shaped as `scales`: uint8 zero points, or floats.
@@ -251,7 +252,7 @@ def _check_in_axis(q: QArray) -> None:
     if mapped is None or not q.layout.grouped:
         return
     is_valid = mapped <= min(grouped_axes(q))
-    if (blocks_axis := mapped_axis(q.block_scales)) is not None:
+    if not q.format.scale_bits and (blocks_axis := mapped_axis(q.block_scales)) is not None:
         is_valid &= mapped == blocks_axis <= stack_ndim(q)
     if not is_valid:
         raise ValueError(
@@ -294,9 +295,20 @@ def group_length_of(q: QArray) -> int:
     return group_length(q.format, depth_of(q))
 
 
+def group_count_of(q: QArray) -> int:
+    """The groups in one channel."""
+    return group_count(q.format, depth_of(q)) if q.format.scale_bits else q.scales.shape[-1]
+
+
+def row_leaves(q: QArray) -> dict[str, jax.Array]:
+    """By name, the leaves that have the channel axes."""
+    names = ("codes", "scales", "offsets", *["block_scales"] * bool(q.format.scale_bits))
+    return {name: leaf for name in names if (leaf := getattr(q, name)) is not None}
+
+
 def group_length_or_zero(q: QArray) -> int:
     """The length of a group, or 0 if a channel has one scale. Any length divides 0, as in `gcd`."""
-    return group_length_of(q) if q.scales.shape[-1] > 1 else 0
+    return group_length_of(q) if group_count_of(q) > 1 else 0
 
 
 def groups_fill_chunks(q: QArray) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,19 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.basis import basis_leaves, has_basis
-from jaxquant.formats.format import has_byte_scales
+from jaxquant.formats.format import has_byte_scales, with_float32_scales
 from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import Layout, QArray, depth_of, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.qarray import (
+    Layout,
+    QArray,
+    depth_of,
+    grouped_axes,
+    kept_axes,
+    row_leaves,
+    stack_ndim,
+)
 from jaxquant.formats.rotation import with_input_scales
-from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.scales import decode_offsets, decode_scales
 from jaxquant.formats.validate import validate
 
 # Takes an array and one of its axes, and selects along that axis.
@@ -36,18 +45,22 @@ def from_rows(rows: jax.Array, q: QArray) -> jax.Array:
 
 
 def with_plain_scales(q: QArray, positions: jax.Array | None = None) -> QArray:
-    """The same values, with scales that are stored as bytes decoded. See `decode_scales`."""
-    if not has_byte_scales(q.format):
+    """The same values, with scales that are stored as integers decoded. See `decode_scales`."""
+    if not has_byte_scales(q.format) and not q.format.scale_bits:
         return q
-    is_float = q.offsets is not None and q.format.offset == "float"
     return dataclasses.replace(
         q,
         scales=decode_scales(q, positions),
-        offsets=jnp.asarray(q.offsets, jnp.float32) if is_float else q.offsets,
+        offsets=decode_offsets(q) if q.format.offset == "float" else q.offsets,
         block_scales=None,
         centre=None,
-        format=dataclasses.replace(q.format, double_quant=False, scale_dtype=jnp.dtype("float32")),
+        format=with_float32_scales(q.format),
     )
+
+
+def with_unpacked_scales(q: QArray) -> QArray:
+    """The same values, with an entry of `scales` for each group."""
+    return with_plain_scales(q) if q.format.scale_bits else q
 
 
 def with_channel_scales(q: QArray) -> QArray:
@@ -71,8 +84,7 @@ def select(q: QArray, axis: int, selector: Selector) -> QArray:
         q = _map_basis(lambda leaf: selector(leaf, at), q)
     if q.format.group_size == "tensor":
         return dataclasses.replace(q, codes=selector(q.codes, at))
-    codes, scales, offsets = jax.tree.map(lambda a: selector(a, at), (q.codes, q.scales, q.offsets))
-    part = dataclasses.replace(q, codes=codes, scales=scales, offsets=offsets)
+    part = dataclasses.replace(q, **jax.tree.map(lambda a: selector(a, at), row_leaves(q)))
     if not q.format.double_quant:
         return part
     sizes = q.scales.shape[stack:]
@@ -117,28 +129,19 @@ def as_matrices(q: QArray, batch: Sequence[int]) -> QArray:
     else:
         lead = tuple(q.shape[axis] for axis in batch)
     own = stack_ndim(q)
-    codes, scales, offsets = jax.tree.map(
-        lambda a: a.reshape(*lead, math.prod(a.shape[own:-1]), a.shape[-1]),
-        (q.codes, q.scales, q.offsets),
-    )
-    block_scales, centre = jax.tree.map(
-        lambda a: a.reshape(*lead, a.shape[-1]), (q.block_scales, q.centre)
-    )
-    layout = Layout.of((*codes.shape[:-1], depth_of(q)), [codes.ndim - 1], len(lead))
+    leaves: dict[str, Any] = {
+        name: a.reshape(*lead, math.prod(a.shape[own:-1]), a.shape[-1])
+        for name, a in row_leaves(q).items()
+    }
+    for name in {"block_scales", "centre"} - leaves.keys():
+        leaves[name] = jax.tree.map(lambda a: a.reshape(*lead, a.shape[-1]), getattr(q, name))
+    layout = Layout.of((*leaves["codes"].shape[:-1], depth_of(q)), [len(lead) + 1], len(lead))
 
     def per_matrix(leaf: jax.Array) -> jax.Array:
         shared = jnp.broadcast_to(leaf, (*q.codes.shape[:own], *leaf.shape[own:]))
         return shared.reshape(*lead, 1, shared.shape[-1])
 
-    matrices = dataclasses.replace(
-        _map_basis(per_matrix, q),
-        codes=codes,
-        scales=scales,
-        offsets=offsets,
-        block_scales=block_scales,
-        centre=centre,
-        layout=layout,
-    )
+    matrices = dataclasses.replace(_map_basis(per_matrix, q), layout=layout, **leaves)
     return with_input_scales(matrices)
 
 

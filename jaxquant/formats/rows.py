@@ -25,6 +25,8 @@ def why_rows_share(q: QArray) -> str | None:
         return "group_size='tensor' gives all rows one scale. Use 'channel' or a number"
     if fmt.double_quant:
         return "double quantization shares a scale between rows. Use double_quant=False"
+    if fmt.scale_bits:
+        return "scale_bits packs the scales of neighbouring groups together. Leave it out"
     if fmt.scale_dtype == E4M3:
         return "its FP8 scales lie under one scale for all rows. Use scale_dtype='bfloat16'"
     if len(q.layout.grouped) != 1:

@@ -1,4 +1,4 @@
-"""How scales are stored: as floats, or in a byte each, as 8-bit floats or double-quantized."""
+"""How scales are stored: as floats, in a byte each, or as the integers of `block_scales.py`."""
 
 import functools
 import math
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.block_scales import decode_blocks
 from jaxquant.formats.elements import E4M3, E8M0
 from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.levels import decode_float8
 from jaxquant.formats.mesh import explicit_mesh, with_result_sharding
-from jaxquant.formats.qarray import QArray, stack_ndim
+from jaxquant.formats.qarray import QArray, group_count_of, stack_ndim
 
 
 @functools.cache
@@ -33,11 +34,13 @@ def nan_unless(is_valid: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
-    """Returns the float32 scales of `q`, shaped as `q.scales`.
+    """Returns the float32 scales of `q`, with one for each group along the last axis.
 
     If `q.scales` is only a part of each matrix's scales, `positions` says which part: it holds
     their flat indices, and has their shape less the stack axes.
     """
+    if q.format.scale_bits:
+        return _from_blocks(q)[0]
     if q.format.scale_dtype == E8M0:
         # The least, 2^-127, comes out as zero, to which XLA would flush it anyway.
         powers = lax.bitcast_convert_type(q.scales.astype(jnp.int32) << 23, jnp.float32)
@@ -58,6 +61,19 @@ def decode_scales(q: QArray, positions: jax.Array | None = None) -> jax.Array:
     unit = jnp.take(q.block_scales.astype(jnp.float32), blocks, axis=-1, mode="clip")
     steps = jnp.take(dynamic_tree(), q.scales.astype(jnp.int32), mode="clip")
     return steps * unit + q.centre.reshape(*stack, *[1] * len(matrix))
+
+
+def decode_offsets(q: QArray) -> jax.Array | None:
+    """The float32 offsets or zero points, shaped as what `decode_scales` returns."""
+    if q.offsets is None:
+        return None
+    return _from_blocks(q)[1] if q.format.scale_bits else q.offsets.astype(jnp.float32)
+
+
+def _from_blocks(q: QArray) -> tuple[jax.Array, jax.Array | None]:
+    if explicit_mesh(q.scales):  # Splitting a sharded axis needs to be told the result's sharding.
+        return with_result_sharding(_from_blocks, jax.typeof(q.scales).sharding, q)
+    return decode_blocks(q, group_count_of(q))
 
 
 def byte_scale_values(fmt: Format) -> np.ndarray:

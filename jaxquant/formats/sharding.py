@@ -122,7 +122,7 @@ def _most_depth_shards(q: QArray) -> int:
     if isinstance(q, PermutedQArray):  # A run of its codes is no run of its weights.
         return 1
     group = q.format.group_size if q.scales.shape[-1] > 1 else 1
-    unit = math.lcm(int(group), BLOCK if q.format.rotate else CHUNK)
+    unit = math.lcm(int(group) * (q.format.scale_block or 1), BLOCK if q.format.rotate else CHUNK)
     return depth_of(q) // unit if depth_of(q) % unit == 0 else 1
 
 
@@ -149,8 +149,8 @@ def fitted_specs(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> QArra
     kept = [entries[axis] for axis in kept_axes(q)]
     depth = entries[grouped_axes(q)[0]] if q.ndim else None
     # With a short last group, equal shares of the scales are not those of equal shares of codes.
-    is_even = depth_of(q) % group_length_of(q) == 0
-    groups = _dividing_part(depth, q.scales.shape[-1] if is_even else 1, mesh_shape)
+    parts, left_over = divmod(depth_of(q), group_length_of(q) * (q.format.scale_block or 1))
+    groups = _dividing_part(depth, 1 if left_over else max(1, parts), mesh_shape)
     scales = [e if n > 1 else None for e, n in zip([*kept, groups], q.scales.shape, strict=True)]
     # Blocks of scales run across channels and groups, so every shard of a matrix holds them all.
     blocks = [*kept[: stack_ndim(q)], None]
@@ -158,7 +158,7 @@ def fitted_specs(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> QArra
         "codes": [*kept, depth],
         "scales": scales,
         "offsets": scales,
-        "block_scales": blocks,
+        "block_scales": scales if q.format.scale_bits else blocks,
         "centre": blocks,
     }
     for name, leaf in basis_leaves(q).items():

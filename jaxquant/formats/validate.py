@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.formats.basis import basis_leaves
+from jaxquant.formats.block_scales import block_count, bytes_in_block, floats_in_block
 from jaxquant.formats.elements import E4M3
 from jaxquant.formats.format import FLOAT_DTYPES, element_of, group_count, has_byte_scales
 from jaxquant.formats.packing import ceil_div, round_up, word_dtype, words_per_chunk
@@ -15,9 +16,9 @@ from jaxquant.formats.rotation import BLOCK, SCALE_DTYPE, uneven_depth_of
 
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
-    " Under `shard_map`, a shard must hold whole groups and a multiple of 32 weights along them, "
-    "or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales or the "
-    "depth of a permuted weight. For those, "
+    " Under `shard_map`, a shard must hold whole groups or blocks, and a multiple of 32 weights "
+    "along them, or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales "
+    "or the depth of a permuted weight. For those, "
     "call `shard_map` inside the function that `jaxquant.quantized` wraps, with the specs of the "
     "float weights."
 )
@@ -26,7 +27,8 @@ _SHARD_MAP_ADVICE = (
 def validate(q: QArray) -> None:
     """Raises if the leaves were sliced, stacked or cast in a way that no longer fits the format."""
     if problem := inconsistency(q):
-        per_channel = dataclasses.replace(q.format, group_size="channel")
+        fmt = q.format
+        per_channel = fmt if fmt.scale_bits else dataclasses.replace(fmt, group_size="channel")
         if not inconsistency(dataclasses.replace(q, format=per_channel)):
             # A checkpointer restores leaves into whatever format its template has.
             problem += f". If they come from a checkpoint, restore it as {per_channel}"
@@ -51,6 +53,11 @@ def inconsistency(q: QArray) -> str | None:
     }
     if fmt.offset:
         expected["offsets"] = ((*stack, *groups), _BYTES if fmt.offset == "int" else FLOAT_DTYPES)
+    if fmt.scale_bits:
+        count = block_count(fmt, depth_of(q))
+        packed = ((*shape[:-1], count * bytes_in_block(fmt)), _BYTES)
+        expected |= dict.fromkeys(expected.keys() - {"codes"}, packed)
+        expected["block_scales"] = ((*shape[:-1], count * floats_in_block(fmt)), FLOAT_DTYPES)
     if fmt.double_quant:
         blocks = max(1, ceil_div(math.prod(groups), fmt.double_quant))
         expected["block_scales"] = ((*stack, blocks), FLOAT_DTYPES)

@@ -33,8 +33,8 @@ def depth_unit(q: QArray, tile: int) -> int:
 
 
 def shortened_depth(q: QArray, tile: int, tiles: int) -> int:
-    """The shortest depth that spans `tiles` tiles and several groups, where that of `q` does."""
-    more_than = max((tiles - 1) * tile, group_length_or_zero(q))
+    """The shortest depth that spans `tiles` tiles and several groups or blocks, if `q` does."""
+    more_than = max((tiles - 1) * tile, group_length_or_zero(q) * (q.format.scale_block or 1))
     return shortened(depth_of(q), depth_unit(q, tile), more_than)
 
 
@@ -46,6 +46,6 @@ def shortened_channels(q: QArray, depth: int, tile: int, tiles: int) -> int:
 
 def channels_in_a_scale_block(q: QArray, depth: int) -> int:
     """How many channels of that depth share a block scale, or 0 unless `q` has several blocks."""
-    if q.block_scales is None or q.block_scales.shape[-1] == 1:
+    if q.block_scales is None or q.format.scale_bits or q.block_scales.shape[-1] == 1:
         return 0
     return q.format.double_quant // group_count(q.format, depth)

@@ -68,7 +68,8 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     table, unit = _in_small_integers(element) if is_int8 else (element.table or (), 1.0)
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
-    interleaved = 0 if has_byte_scales(q.format) or q.scales.shape[-2] == 1 else product.interleaved
+    has_float_scales = not has_byte_scales(q.format) and not q.format.scale_bits
+    interleaved = product.interleaved if has_float_scales and q.scales.shape[-2] > 1 else 0
     by_row = jax.tree.map(lambda a: _as_stored(a, interleaved), (q.codes, q.scales, q.offsets))
     codes, scales, offsets, *by_matrix = jax.tree.map(
         lambda leaf: lax.collapse(leaf, 0, q.ndim - 2),
@@ -80,7 +81,8 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         bits=element.bits,
         exponent_bits=0 if element.float8 is None else jnp.finfo(element.float8).nexp,
         group=group_length(q.format, q.shape[-1]),
-        block=q.format.double_quant,
+        block=q.format.double_quant or q.format.scale_block,
+        scale_bits=q.format.scale_bits,
         run_length=run_length,
         interleaved=math.prod(q.shape[q.ndim - 2 - interleaved : -2]),
         instructions=library.INSTRUCTIONS.index(library.instructions()),

@@ -21,7 +21,7 @@ from jaxquant.formats.qarray import (
     groups_fill_chunks,
     padded_depth_of,
 )
-from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.scales import decode_offsets, decode_scales
 from jaxquant.formats.trees import Shaped
 from jaxquant.kernels.activations import rounded_values
 from jaxquant.kernels.device import Device
@@ -204,8 +204,8 @@ def _gemv(x: jax.Array, q: QArray) -> jax.Array:
         sums = dot([unscaled(levels, element) for levels in places])
     scales = per_run(decode_scales(q))
     sums *= scales
-    if q.offsets is not None:
-        offsets = per_run(q.offsets.astype(jnp.float32))
+    if (per_group := decode_offsets(q)) is not None:
+        offsets = per_run(per_group)
         bias = offsets if q.format.offset == "float" else (element.middle - offsets) * scales
         sums += bias * by_run(x.sum(0))
     # This changes nothing, but stops XLA from moving the sums above into the much slower reduction.

@@ -12,9 +12,8 @@ import numpy as np
 
 from jaxquant.calibration import compress
 from jaxquant.calibration.compress import Budget
-from jaxquant.calibration.menu import checked_menu, nbytes_in
+from jaxquant.calibration.menu import Choices, checked_menu
 from jaxquant.calibration.pipeline import Calibration
-from jaxquant.calibration.weights import FloatModel
 from jaxquant.llm.model import Model
 from jaxquant.rounding.gptq import dot
 
@@ -27,28 +26,15 @@ def compressing(
     windows: np.ndarray,
     budget: Budget,
     workdir: Path,
+    choices: Choices | None = None,
     on_start: Callable[[], None] = lambda: None,
 ) -> contextlib.AbstractContextManager[Calibration]:
-    menu = checked_menu(None)
+    """By default it chooses as `compress` does."""
+    choices = choices or Choices(lambda *_: checked_menu(None))
+    batches = batches_of(model, windows)
     return compress.compressing(
-        model.logits,
-        model.params,
-        batches_of(model, windows),
-        budget,
-        "kl",
-        lambda *_: menu,
-        workdir,
-        on_start=on_start,
+        model.logits, model.params, batches, budget, "kl", choices, workdir, on_start
     )
-
-
-def least_bytes(model: Model) -> int:
-    """Of the arrays of the smallest result."""
-    floats, menu = FloatModel.of(model.logits, model.params), checked_menu(None)
-    _, products, tables = floats.discover([np.zeros((1, 2), np.int32)])
-    leaves = floats.leaves(products | tables, {})
-    saved = (leaf.values.nbytes - min(nbytes_in(fmt, leaf) for fmt in menu) for leaf in leaves)
-    return sum(a.nbytes for a in floats.arrays) - sum(saved)
 
 
 def batches_of(model: Model, windows: np.ndarray) -> list[tuple[np.ndarray]]:

@@ -42,12 +42,11 @@ def choose(model: Model, file: Path | None = None, tokens: int = TOKENS) -> Text
             own_texts(model, n, length, [], seed) for seed, n in enumerate((count, held_count))
         )
         return Texts(own, held, OWN_SOURCE)
-    built_in, held = (
-        windows_of(model, documents.read(_BUILT_IN / f"{name}.jsonl"), length)
-        for name in ("calibration", "held_out")
+    general, held = (
+        windows_of(model, built_in(name), length) for name in ("calibration", "held_out")
     )
     if file is None:
-        return Texts(_spread(built_in, count), _spread(held, held_count), "of built-in text")
+        return Texts(_spread(general, count), _spread(held, held_count), "of built-in text")
 
     sample = _sampled(documents.read(file), _CHARACTERS_READ * (tokens + _HELD_OUT_TOKENS))
     own = windows_of(model, sample, length)
@@ -62,8 +61,12 @@ def choose(model: Model, file: Path | None = None, tokens: int = TOKENS) -> Text
     )
     least_built_in = int(_BUILT_IN_SHARE * min(tokens, TOKENS)) // length
     chosen = _spread(own[~is_held], count - least_built_in)
-    mixed = np.concatenate([chosen, _spread(built_in, count - len(chosen))])
+    mixed = np.concatenate([chosen, _spread(general, count - len(chosen))])
     return Texts(mixed, own[is_held], f"of {file}")
+
+
+def built_in(name: str) -> list[Document]:
+    return documents.read(_BUILT_IN / f"{name}.jsonl")
 
 
 def windows_of(model: Model, source: Sequence[Document], length: int) -> np.ndarray:

@@ -91,35 +91,38 @@ class ChatTemplate:
 
     @functools.cached_property
     def _tokenizer_without_breaks(self) -> Any:
-        def change(settings: dict[str, Any]) -> None:
-            removal = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-            normalizers = filter(None, [removal, settings.get("normalizer")])
-            settings["normalizer"] = {"type": "Sequence", "normalizers": list(normalizers)}
-            # Once the break is gone, neither a second match nor a merge may make the token.
-            for token in settings["added_tokens"]:
-                token["normalized"] &= token["content"] not in self._control
-            if merges := settings["model"].get("merges"):
-                pairs = (m.split(" ") if isinstance(m, str) else m for m in merges)
-                settings["model"]["merges"] = [p for p in pairs if "".join(p) not in self._control]
-
-        return text.load_tokenizer(self._path, change)
+        settings = text.tokenizer_settings(self._path)
+        removal = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        normalizers = filter(None, [removal, settings.get("normalizer")])
+        settings["normalizer"] = {"type": "Sequence", "normalizers": list(normalizers)}
+        # Once the break is gone, neither a second match nor a merge may make the token.
+        for token in settings["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._control
+        if merges := settings["model"].get("merges"):
+            pairs = (m.split(" ") if isinstance(m, str) else m for m in merges)
+            settings["model"]["merges"] = [p for p in pairs if "".join(p) not in self._control]
+        return text.load_tokenizer(self._path, settings)
 
 
 def load(path: Path, config: Mapping[str, Any], tokenizer: Any) -> ChatTemplate | None:
     """That of a model's folder, or of a file in it, or of a GGUF file. None if it has none."""
     with errors.naming(f"Cannot load the chat template of {path}"):
-        if path.suffix == ".gguf":
-            metadata = gguf_metadata(path)
-            source = metadata.get("tokenizer.chat_template")
-            ids = gguf_tokenizer.named_tokens(metadata)
-            settings = {name: tokenizer.id_to_token(token) for name, token in ids.items()}
-        else:
-            settings = _tokenizer_settings(directory_of(path))
-            source = next(filter(None, _sources(directory_of(path), settings)), None)
-        if not source:
+        settings = tokenizer_config(path, tokenizer)
+        sources = [] if path.suffix == ".gguf" else _sources(directory_of(path), settings)
+        if not (source := next(filter(None, sources), settings.get("chat_template"))):
             return None
-        named_tokens = _named_tokens(settings, config, tokenizer)
-        return ChatTemplate(_default_of(source), named_tokens, tokenizer, path)
+        names = named_tokens(settings, config, tokenizer)
+        return ChatTemplate(_default_of(source), names, tokenizer, path)
+
+
+def tokenizer_config(path: Path, tokenizer: Any) -> dict[str, Any]:
+    """The contents of the model's `tokenizer_config.json`, or what a GGUF file has of them."""
+    if path.suffix != ".gguf":
+        return _tokenizer_settings(directory_of(path))
+    metadata = gguf_metadata(path)
+    ids, pre = gguf_tokenizer.named_tokens(metadata), gguf_tokenizer.PRE_SETTING
+    settings = {"chat_template": metadata.get("tokenizer.chat_template"), pre: metadata.get(pre)}
+    return settings | {name: tokenizer.id_to_token(token) for name, token in ids.items()}
 
 
 def _tokenizer_settings(folder: Path) -> dict[str, Any]:
@@ -156,7 +159,7 @@ def _default_of(source: Any) -> str:
     return source
 
 
-def _named_tokens(
+def named_tokens(
     settings: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Any
 ) -> dict[str, str]:
     """The model's ids stand in for names that the tokenizer's settings leave out."""

@@ -2,43 +2,42 @@
 
 import contextlib
 import dataclasses
-import json
+import functools
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxquant.calibration.compress import Budget
+import numpy as np
+from jax import lax
+
+from jaxquant.calibration.compress import Budget, TooFewBytesError
 from jaxquant.calibration.progress import progress_bar
-from jaxquant.formats.format import Format, has_byte_scales
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.format import Format, element_of, has_byte_scales
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.rearrange import select
 from jaxquant.io.errors import naming
-from jaxquant.io.huggingface import architectures, folder, names, pretrained_writer, streaming
+from jaxquant.io.gguf import writer as gguf_writer
+from jaxquant.io.huggingface import architectures, folder, names, streaming, vllm_limits
 from jaxquant.io.huggingface.compressed_tensors_writer import Types
-from jaxquant.io.huggingface.new_folder import (
-    check_unchanged,
-    is_model_weights,
-    new_folder,
-    written_files,
-)
 from jaxquant.io.huggingface.transformers_limits import why_not_compressed_tensors
 from jaxquant.io.unread import Unread
-from jaxquant.llm import calibration, calibration_text, companions, quality, source
+from jaxquant.llm import calibration, calibration_text, quality, source
 from jaxquant.llm.model import Model, from_checkpoint
+from jaxquant.llm.targets import Target, folders
+from jaxquant.llm.targets.gguf import GgufFile
 
-_LEAST_SHARD_BYTES, _CALIBRATED_SHARD_BYTES = 1 << 24, 1 << 28
-# What a weight adds to a header at most, and what each letter of its name does, if it is in float
-# and if it is quantized.
-_MOST_HEADER_BYTES = (300, 4), (1200, 12)
+_LEAST_SHARD_BYTES = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
 class Conversion:
     bytes_before: int  # Of the weights.
     bytes_after: int
-    why_own_files: str | None  # The reason that it is no compressed-tensors checkpoint, or None.
+    why_own_files: str | None = None  # The reason that only jaxquant opens it.
+    why_not_vllm: str | None = None  # For a compressed-tensors checkpoint.
     format: Format | None = None  # That of every quantized weight, if they have one.
     is_tested_in_transformers: bool = False
     lost: quality.Quality | None = None
@@ -52,11 +51,17 @@ def quantize(
     method: streaming.Method,
     embeddings: bool,
     may_regroup: bool,
+    for_vllm: bool = False,
 ) -> Conversion:
     """Rounds the linear layers of any architecture. It holds one tensor and one shard at a time.
 
     With `may_regroup`, other groups are used if only those make a compressed-tensors checkpoint.
     """
+    if output.suffix == ".gguf":
+        raise ValueError(
+            "Calibration chooses a GGUF file's types, so leave out --format. For Q8_0 throughout, "
+            "give --bits 8.5."
+        )
     with _opened(model, output) as checkpoint:
         weights, settings = checkpoint.weights, checkpoint.settings
         shapes = {name: w.shape for name, w in weights.items() if w.is_float and 0 not in w.shape}
@@ -72,10 +77,24 @@ def quantize(
         if may_regroup and not why_not_compressed_tensors(types(regrouped), settings):
             fmt = regrouped
         reason = why_not_compressed_tensors(types(fmt), settings)
+        why_not_vllm = reason or vllm_limits.why_not_vllm(types(fmt))
+        if for_vllm and why_not_vllm:
+            raise ValueError(
+                f"{checkpoint.path} cannot be written for vLLM as {fmt}: {why_not_vllm}."
+            )
+        # vLLM has one global scale for the matrices that it joins.
+        joined = vllm_limits.fused_sets(sorted(chosen)) if fmt.scale_dtype == E4M3 else []
+        joined_with = {name: tuple(own) for own in joined for name in own}
+
+        @functools.lru_cache(maxsize=1)
+        def read_together(own: tuple[str, ...]) -> dict[str, QArray]:
+            return _read_together({name: weights[name] for name in own}, fmt, method)
 
         def load(name: str) -> Any:
             with naming(f"Cannot quantize {checkpoint.path}: at {name!r}"):
                 w = weights[name]
+                if name in joined_with and not reason:
+                    return read_together(joined_with[name])[name]
                 if name in chosen:
                     return _read_quantized(w, fmt, method)
                 _check_finite(name, w)
@@ -91,9 +110,12 @@ def quantize(
 
         # Half of the largest tensor leaves room for the copies that writing a shard makes.
         shard_bytes = max(_LEAST_SHARD_BYTES, *(w.nbytes // 2 for w in weights.values()))
-        sizes = _write(checkpoint, output, loaded(), None if reason else types(fmt), shard_bytes)
+        written = None if reason else types(fmt)
+        size = folders.write_folder(
+            checkpoint.path, settings, output, loaded(), written, shard_bytes
+        )
     is_tested = not reason and _is_whole(checkpoint.path) and bool(architectures.support(settings))
-    return Conversion(*sizes, reason, fmt, is_tested)
+    return Conversion(_nbytes(checkpoint), size, reason, why_not_vllm, fmt, is_tested)
 
 
 def compress(
@@ -101,12 +123,16 @@ def compress(
     output: Path,
     budget: Budget,
     *,
+    for_vllm: bool,
     text_file: Path | None,
     tokens: int,
     workdir: Path,
     on_start: Callable[[calibration.Estimate], None],
 ) -> Conversion:
-    """Calibrates a language model. A budget of bytes holds for all the files that it writes."""
+    """Calibrates a language model. A budget of bytes holds for all the files that it writes.
+
+    It writes a GGUF file if `output` is named as one, and otherwise a folder.
+    """
     with _opened(model, output) as checkpoint:
         try:
             loaded = from_checkpoint(checkpoint)
@@ -116,42 +142,55 @@ def compress(
         for name in loaded.params:  # Calibration would fail on a norm without naming it.
             with naming(f"Cannot quantize {checkpoint.path}: at {name!r}"):
                 _check_finite(name, checkpoint.weights[name])
+    target = _target(loaded, output, for_vllm, _name_of(model))
     texts = calibration_text.choose(loaded, text_file, tokens)
-    if budget.max_bytes:
-        budget = Budget(max_bytes=_bytes_for_arrays(checkpoint, loaded, budget.max_bytes))
+    size, other = budget.max_bytes, target.other_bytes() if budget.max_bytes else 0
+    budget = Budget(max_bytes=max(1, size - other)) if size else budget
 
     def start() -> None:
-        on_start(calibration.estimate(loaded, texts.calibration.size))
+        on_start(calibration.estimate(target.model, texts.calibration.size))
 
-    with calibration.compressing(loaded, texts.calibration, budget, workdir, start) as calibrated:
-        sizes = _write(checkpoint, output, calibrated.arrays(), None, _CALIBRATED_SHARD_BYTES)
-        lost = quality.of_calibration(loaded, calibrated, texts)
-        calibrated.discard_result()
-    reason = "compressed-tensors cannot express the formats that calibration chose"
-    return Conversion(*sizes, reason, lost=lost)
-
-
-def _bytes_for_arrays(checkpoint: source.Checkpoint, model: Model, size: int) -> int:
-    """What is left of `size` after the tokenizer, the settings and the files' headers."""
-    with tempfile.TemporaryDirectory() as scratch:
-        _write(checkpoint, empty := Path(scratch, "empty"), (), None, _CALIBRATED_SHARD_BYTES)
-        other = sum(file.stat().st_size for file in empty.rglob("*") if file.is_file())
-    for name, w in model.params.items():
-        for_weight, for_letter = _MOST_HEADER_BYTES[w.ndim > 1]
-        other += for_weight + for_letter * len(json.dumps(name))
-    if size < (least := other + calibration.least_bytes(model)):
+    try:
+        with calibration.compressing(
+            target.model, texts.calibration, budget, workdir, target.choices, start
+        ) as calibrated:
+            written = target.write(calibrated)
+            lost = quality.of_calibration(target.model, calibrated, texts)
+            calibrated.discard_result()
+    except TooFewBytesError as error:
         raise ValueError(
-            f"{checkpoint.path} does not fit in {size / 1e6:g} MB. The least --size is "
-            f"{math.ceil(least / 1e4) / 100:.2f}MB, of which {other / 1e6:.2f} MB are not weights."
-        )
-    return size - other
+            f"{checkpoint.path} does not fit in {(size or 0) / 1e6:g} MB. The least --size is "
+            f"{math.ceil((other + error.least) / 1e4) / 100:.2f}MB, of which {other / 1e6:.2f} MB "
+            "are not weights."
+        ) from None
+    return Conversion(_nbytes(checkpoint), written, lost=lost)
+
+
+def _target(model: Model, output: Path, for_vllm: bool, name: str) -> Target:
+    if output.suffix == ".gguf":
+        return GgufFile(model, output, name)
+    return (folders.VllmFolder if for_vllm else folders.OwnFolder)(model, output)
+
+
+def _name_of(model: str | os.PathLike[str]) -> str:
+    path = Path(os.path.abspath(model))
+    return (path.parent if path.suffix == ".safetensors" else path).name.removesuffix(".gguf")
+
+
+def _nbytes(checkpoint: source.Checkpoint) -> int:
+    return sum(w.nbytes for w in checkpoint.weights.values())
 
 
 @contextlib.contextmanager
 def _opened(model: str | os.PathLike[str], output: Path) -> Iterator[source.Checkpoint]:
     """Raises before any work is done, unless it is a float model that can go to `output`."""
     path = source.locate(model)
-    _check_output(path, output)
+    if path.resolve().is_relative_to(output.resolve()):
+        raise ValueError(f"{output} is or holds the input. Name another place for the output.")
+    if output.suffix == ".gguf":
+        gguf_writer.check_output(output)
+    else:
+        folders.check_output(path, output)
     with contextlib.ExitStack() as files:
         checkpoint = source.open_checkpoint(path, files, needs_settings=False)
         for name, w in checkpoint.weights.items():
@@ -162,20 +201,6 @@ def _opened(model: str | os.PathLike[str], output: Path) -> Iterator[source.Chec
         yield checkpoint
 
 
-def _check_output(path: Path, output: Path) -> None:
-    """Raises if writing `output` would lose a file, or leave one of another model beside it."""
-    if path.resolve().is_relative_to(output.resolve()):
-        raise ValueError(f"{output} is or holds the input. Name another folder for the output.")
-    of_model = [name for name in written_files(output) if not name.startswith("adapter_")]
-    new = {"config.json", *companions.names(path)}
-    if stale := [name for name in of_model if name not in new and not is_model_weights(name)]:
-        raise FileExistsError(
-            f"Cannot write {output}: it holds another model's {stale[0]}, and {path} has none to "
-            "replace it. Delete that file, or name a new or empty folder."
-        )
-    check_unchanged(output, of_model)
-
-
 def _check_finite(name: str, w: Unread) -> None:
     """A tensor that is no weight may hold infinities, as a mask or a bound does."""
     if w.is_float:
@@ -183,7 +208,7 @@ def _check_finite(name: str, w: Unread) -> None:
 
 
 def _with_dividing_groups(fmt: Format, widths: list[int]) -> Format:
-    if not isinstance(fmt.group_size, int):
+    if not isinstance(fmt.group_size, int) or not element_of(fmt).is_integer:
         return fmt
     dividing = (size for size in (fmt.group_size, 32) if not any(n % size for n in widths))
     return dataclasses.replace(fmt, group_size=next(dividing, "channel"))
@@ -196,23 +221,27 @@ def _read_quantized(w: Unread, fmt: Format, method: streaming.Method) -> QArray:
     return streaming.read_quantized(w, fmt, method, may_widen=True)
 
 
+def _read_together(
+    weights: dict[str, Unread], fmt: Format, method: streaming.Method
+) -> dict[str, QArray]:
+    """Quantizes the matrices as one, and cuts that apart again."""
+    parts = list(weights.values())
+    edges = np.cumsum([0, *(w.shape[0] for w in parts)]).tolist()
+    whole = Unread(
+        (edges[-1], parts[0].shape[1]),
+        parts[0].dtype,
+        sum(w.nbytes for w in parts),
+        lambda: np.concatenate([w.read() for w in parts]),
+    )
+    q = _read_quantized(whole, fmt, method)
+
+    def rows(start: int, stop: int) -> QArray:
+        return select(q, 0, lambda leaf, axis: lax.slice_in_dim(leaf, start, stop, axis=axis))
+
+    return dict(zip(weights, map(rows, edges, edges[1:]), strict=False))
+
+
 def _is_whole(path: Path) -> bool:
     """One shard, or another program's copy of the weights, is not what config.json describes."""
     usual = (folder.WEIGHTS, folder.INDEX)
     return path.suffix == ".gguf" or path.name in usual or any((path / n).exists() for n in usual)
-
-
-def _write(
-    checkpoint: source.Checkpoint,
-    output: Path,
-    weights: Iterable[tuple[str, Any]],
-    types: Types | None,
-    shard_bytes: int,
-) -> tuple[int, int]:
-    """Writes compressed-tensors if given `types`. Returns the weights' bytes before and after."""
-    with new_folder(output) as draft:
-        companions.copy(checkpoint.path, draft)
-        pretrained_writer.write_model(draft, weights, checkpoint.settings, types, shard_bytes)
-        written = (file for file in draft.glob("*.safetensors") if is_model_weights(file.name))
-        before = sum(w.nbytes for w in checkpoint.weights.values())
-        return before, sum(file.stat().st_size for file in written)

@@ -13,7 +13,7 @@ _CONTEXT, _ORIGINAL_CONTEXT = "max_position_embeddings", "original_max_position_
 
 
 def rope_of(settings: Settings, layer_type: str, head_dim: int) -> Rope:
-    own = _rope_settings(settings, layer_type)
+    own = rope_settings(settings, layer_type)
     share = positive(own, "partial_rotary_factor", 1)
     if share > 1 or (share < 1 and settings["model_type"] != "phi3"):
         raise ValueError(f"partial_rotary_factor is {share}, and jaxquant.llm takes only 1 here.")
@@ -27,12 +27,12 @@ def context_of(settings: Settings) -> int | None:
     """The most tokens that the model takes. Users often add YaRN and leave the old limit."""
     if not settings.get(_CONTEXT):
         return None
-    own = _rope_settings(settings, "full_attention")
-    stretched = _stretch(own) * count(own, _ORIGINAL_CONTEXT) if own["rope_type"] == "yarn" else 0
+    own = rope_settings(settings, "full_attention")
+    stretched = stretch_of(own) * count(own, _ORIGINAL_CONTEXT) if own["rope_type"] == "yarn" else 0
     return max(count(settings, _CONTEXT), round(stretched))
 
 
-def _rope_settings(settings: Settings, layer_type: str) -> Settings:
+def rope_settings(settings: Settings, layer_type: str) -> Settings:
     """Old and new names for these settings win over one another as they do in transformers."""
     old, new = settings.get("rope_scaling") or {}, settings.get("rope_parameters") or {}
     outer = ("rope_theta", "partial_rotary_factor", _CONTEXT)
@@ -54,7 +54,7 @@ def _rope_settings(settings: Settings, layer_type: str) -> Settings:
     return own | {"rope_type": "longrope" if is_old_name else kind}
 
 
-def _stretch(own: Settings) -> float:
+def stretch_of(own: Settings) -> float:
     """How many times as long as the original context the model's is."""
     if own.get("factor") is not None:
         return positive(own, "factor")
@@ -79,7 +79,7 @@ def _llama3(own: Settings, frequencies: np.ndarray) -> Rope:
 
 def _yarn(own: Settings, frequencies: np.ndarray) -> Rope:
     """YaRN (Peng et al., arXiv 2309.00071) slows those too, and sharpens the attention."""
-    pairs, stretch = len(frequencies), _stretch(own)
+    pairs, stretch = len(frequencies), stretch_of(own)
 
     def pair_that_makes(turns: float) -> float:
         radians = positive(own, _ORIGINAL_CONTEXT) / (2 * math.pi * turns)
@@ -116,7 +116,7 @@ def _longrope(own: Settings, frequencies: np.ndarray) -> Rope:
     if own.get("attention_factor"):
         gain = positive(own, "attention_factor")
     else:
-        gain = math.sqrt(1 + math.log(max(1, _stretch(own)), count(own, _ORIGINAL_CONTEXT)))
+        gain = math.sqrt(1 + math.log(max(1, stretch_of(own)), count(own, _ORIGINAL_CONTEXT)))
     if short == long:
         return Rope(short, gain)
     return Rope(short, gain, count(own, _ORIGINAL_CONTEXT), long)

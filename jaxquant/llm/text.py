@@ -1,8 +1,9 @@
 """From text to tokens and back."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,20 +47,20 @@ def checked(name: str, value: Any) -> str:
     return value
 
 
-def load_tokenizer(folder: Path, change: Callable[[dict[str, Any]], None] | None = None) -> Any:
-    """That of a model's folder, a file in it, or a GGUF file. `change` may edit its settings."""
+def tokenizer_settings(model: Path) -> dict[str, Any]:
+    """The contents of `tokenizer.json`, for a model's folder, a file in it, or a GGUF file."""
+    with _reading_tokenizer(model) as path:
+        if model.suffix == ".gguf":
+            return gguf_tokenizer.describe(io.gguf_metadata(path))
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def load_tokenizer(model: Path, settings: dict[str, Any] | None = None) -> Any:
+    """That of the model, or the one that has these `settings` in place of its own."""
     from tokenizers import Tokenizer  # It is an extra.
 
-    is_gguf = folder.suffix == ".gguf"
-    path = folder if is_gguf else directory_of(folder) / "tokenizer.json"
-    try:
-        if is_gguf:
-            source = json.dumps(gguf_tokenizer.describe(io.gguf_metadata(path)))
-        else:
-            source = path.read_text(encoding="utf-8-sig")
-        if change:
-            change(settings := json.loads(source))
-            source = json.dumps(settings)
+    source = json.dumps(settings or tokenizer_settings(model))
+    with _reading_tokenizer(model):
         tokenizer: Any = Tokenizer.from_str(source)
         # As in transformers, a text is neither cut nor padded unless the caller asks.
         if hasattr(tokenizer, "compile"):
@@ -68,6 +69,13 @@ def load_tokenizer(folder: Path, change: Callable[[dict[str, Any]], None] | None
         tokenizer.no_truncation()  # Environments with transformers have a version before 1.
         tokenizer.no_padding()
         return tokenizer
+
+
+@contextlib.contextmanager
+def _reading_tokenizer(model: Path) -> Iterator[Path]:
+    path = model if model.suffix == ".gguf" else directory_of(model) / "tokenizer.json"
+    try:
+        yield path
     except Exception as error:  # The library raises nothing more specific.
         raise ValueError(f"{path} cannot be read as a tokenizer: {error}") from None
 

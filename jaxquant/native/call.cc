@@ -60,28 +60,46 @@ void ReadCodes(const Call& call, Problem& p) {
   w.table = call.table.size() ? call.table.begin() : nullptr;
 }
 
-void ReadScales(const ffi::AnyBuffer& scales, const ffi::AnyBuffer& offsets, int64_t group,
-                Problem& p) {
+void ReadScales(const Call& call, Problem& p) {
   Weights& w = p.w;
+  const ffi::AnyBuffer &scales = call.scales, &offsets = call.offsets;
+  const int64_t group = call.settings.group, bits = call.settings.scale_bits;
+  if (bits) {
+    w.block = call.settings.block;
+    Require(bits >= 2 && bits <= 8 && w.block > 0 && w.block % 8 == 0 && w.block <= INT32_MAX,
+            "integer scales must have from 2 to 8 bits, in blocks that are a multiple of 8");
+    w.scale_bits = bits;
+  }
   const bool fits_chunks = group == kChunk / 2 || (group > 0 && group % kChunk == 0);
   Require(group == w.depth || (fits_chunks && group < w.depth),
           "the group must be the whole depth, or 16 or a multiple of 32 below it");
   w.groups = CeilDiv(w.depth, group);
   w.group = group;
-  w.per_tensor = w.groups == 1 && HasShape(scales, {w.matrices, 1, 1});
-  const int64_t channels = w.per_tensor ? 1 : w.channels;
-  Require(HasShape(scales, {w.matrices, channels, w.groups}),
+  w.per_tensor = !bits && w.groups == 1 && HasShape(scales, {w.matrices, 1, 1});
+  const int64_t channels = w.per_tensor ? 1 : w.channels, width = w.scale_width();
+  Require(HasShape(scales, {w.matrices, channels, width}),
           "the shape of the scales does not match the codes and the group size");
   w.scales = AsValues(scales);
   w.offsets = AsValues(offsets);
   Require(w.offsets.type == Type::kAbsent ||
-              (!w.table && !w.exponent_bits && HasShape(offsets, {w.matrices, channels, w.groups})),
+              (!w.table && !w.exponent_bits && HasShape(offsets, {w.matrices, channels, width})),
           "offsets must have the shape of the scales, and integer codes");
+}
+
+void ReadBlocksOfIntegers(const ffi::AnyBuffer& block_scales, Problem& p) {
+  Weights& w = p.w;
+  Require(w.scales.type == Type::kByte && (!w.has_offsets() || w.offsets.type == Type::kByte),
+          "integer scales and offsets must be packed in uint8");
+  w.block_scales = AsValues(block_scales);
+  Require(w.block_scales.type != Type::kByte &&
+              HasShape(block_scales, {w.matrices, w.channels, w.blocks() * (1 + w.has_offsets())}),
+          "block scales must be floats, one for each block of scales and of offsets");
 }
 
 void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre, int64_t block,
                 ffi::Span<const float> tree, Problem& p) {
   Weights& w = p.w;
+  if (w.scale_bits) return ReadBlocksOfIntegers(block_scales, p);
   if (w.scales.type != Type::kByte) return;
   Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
   const int64_t count = w.scale_count();
@@ -176,7 +194,7 @@ Problem ReadProblem(const Call& call) {
   p.w.channels = call.settings.transposed ? inner : out[2];
   p.w.unit = call.unit;
   ReadCodes(call, p);
-  ReadScales(call.scales, call.offsets, call.settings.group, p);
+  ReadScales(call, p);
   ReadBlocks(call.block_scales, call.centre, call.settings.block, call.tree, p);
   ReadInterleaving(call.settings.interleaved, p);
   ReadRotation(call.input_scales, p);

@@ -140,8 +140,9 @@ void Gemv(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
 
   AfterJob after_job = kWait;
   if (count == 1 && w.interleaved == 1) {
-    const int64_t matrix = segments[0].matrix,
-                  scale_bytes = w.scale_count() * SizeOf(w.scales.type);
+    const int64_t matrix = segments[0].matrix;
+    const int64_t scale_rows = w.per_tensor ? 1 : channels;
+    const int64_t scale_bytes = scale_rows * w.scale_width() * SizeOf(w.scales.type);
     after_job.weight = w.rows(matrix);
     ReadAhead::Record(w.rows(matrix), channels * row_bytes,
                       static_cast<const char*>(w.scales.data) + matrix * scale_bytes, scale_bytes);

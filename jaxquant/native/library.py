@@ -29,7 +29,8 @@ class Settings(NamedTuple):
     bits: int
     exponent_bits: int
     group: int
-    block: int  # Scales in a block of double quantization.
+    block: int  # Scales in a block.
+    scale_bits: int
     run_length: int
     interleaved: int
     instructions: int

@@ -55,7 +55,15 @@ struct Weights {
   Values block_scales;  // [stack, blocks]
   const float* centre;  // [stack]
 
+  // If this is not zero, scales and offsets are packed integers of so many bits, and block_scales
+  // is [stack, channels, blocks, 1 or 2]. See formats/block_scales.py.
+  int scale_bits;
+
   bool has_offsets() const { return offsets.type != Type::kAbsent; }
+  bool has_zero_points() const { return offsets.type == Type::kByte && !scale_bits; }
+  int64_t blocks() const { return CeilDiv(groups, block); }  // In one channel, under scale_bits.
+  // Of one channel of the scales, or of the offsets.
+  int64_t scale_width() const { return scale_bits ? blocks() * block / 8 * scale_bits : groups; }
   int64_t chunks() const { return CeilDiv(depth, kChunk); }
   int64_t group_chunks() const { return CeilDiv(group, kChunk); }
   int parts() const { return groups > 1 && group < kChunk ? 2 : 1; }  // The groups in a chunk.

@@ -48,6 +48,53 @@ JQ_INLINE void LoadRange(Values v, int64_t first, int64_t count, float* out) {
   for (; i < count; ++i) out[i] = LoadOne(v, first + i);
 }
 
+// Decodes `count` of a matrix's integer scales or offsets, from channel * groups + group = `first`.
+// Eight codes fill whole bytes, so it takes eight at a time, in the compiler's own vectors.
+inline void ReadIntegerScales(const Weights& w, const Values& values, int64_t matrix, int64_t first,
+                              int64_t count, float* __restrict out) {
+  using EightInts = int32_t __attribute__((vector_size(32)));
+  using EightFloats = float __attribute__((vector_size(32)));
+  const int bits = w.scale_bits, mask = (1 << bits) - 1;
+  const int zero = w.has_offsets() ? 0 : 1 << (bits - 1);
+  const EightInts shifts = EightInts{0, 1, 2, 3, 0, 1, 2, 3} * bits;
+  const int64_t width = w.scale_width(), groups = w.groups, block = w.block;
+  const int64_t floats = 1 + w.has_offsets(), row_floats = w.blocks() * floats;
+  const Values block_scales = w.block_scales;
+  const auto* bytes = static_cast<const uint8_t*>(values.data);
+  const uint8_t* end = bytes + w.matrices * w.channels * width;
+
+  int64_t row = matrix * w.channels + first / groups, start = first % groups;
+  for (; count > 0; ++row, start = 0) {
+    const int64_t stop = std::min(groups, start + count);
+    int64_t unit_index = row * row_floats + (&values == &w.offsets), left_in_block = block;
+    int64_t group = start / 8 * 8;
+    if (group) unit_index += group / block * floats, left_in_block -= group % block;
+    const uint8_t* codes = bytes + row * width + group / 8 * bits;
+    for (; group < stop; group += 8, codes += bits) {
+      uint64_t word = 0;
+      if (end - codes >= 8) {
+        std::memcpy(&word, codes, 8);
+      } else {
+        std::memcpy(&word, codes, bits);
+      }
+      const int32_t low = word, high = word >> 4 * bits;
+      const EightInts words = {low, low, low, low, high, high, high, high};
+      const EightInts counts = (words >> shifts & mask) - zero;
+      const EightFloats decoded =
+          __builtin_convertvector(counts, EightFloats) * LoadOne(block_scales, unit_index);
+      if (group >= start && group + 8 <= stop) {
+        std::memcpy(out + (group - start), &decoded, sizeof decoded);
+      } else {
+        for (int64_t i = std::max(group, start); i < std::min(group + 8, stop); ++i) {
+          out[i - start] = decoded[i - group];
+        }
+      }
+      if ((left_in_block -= 8) == 0) left_in_block = block, unit_index += floats;
+    }
+    out += stop - start, count -= stop - start;
+  }
+}
+
 // The scales of one matrix of the stack, addressed by channel * groups + group.
 class Scales {
  public:
@@ -55,6 +102,7 @@ class Scales {
       : w_(w),
         matrix_(matrix),
         count_(w.scale_count()),
+        width_(w.scale_width()),
         zero_(levels.zero),
         lowered_by_(levels.lowered_by),
         unit_(w.unit * levels.unit),
@@ -64,12 +112,13 @@ class Scales {
   void Decode(int64_t first, int64_t count, float lowered, float* __restrict scale,
               float* __restrict bias) const {
     Read(w_.scales, first, count, scale);
-    if (w_.has_offsets()) Read(w_.offsets, first, count, bias);
+    const bool offsets = w_.has_offsets(), zero_points = w_.has_zero_points();
+    if (offsets) Read(w_.offsets, first, count, bias);
     for (int64_t i = 0; i < count; ++i) {
       scale[i] *= unit_;
-      bias[i] = w_.offsets.type == Type::kByte ? (lowered - bias[i]) * scale[i]
-                : w_.has_offsets()             ? bias[i] + lowered * scale[i]
-                                               : (lowered - zero_) * scale[i];
+      bias[i] = zero_points ? (lowered - bias[i]) * scale[i]
+                : offsets   ? bias[i] + lowered * scale[i]
+                            : (lowered - zero_) * scale[i];
     }
   }
 
@@ -115,7 +164,7 @@ class Scales {
     const float* scales = Stage(w_.scales, channel, staging);
     const float* offsets =
         w_.has_offsets() ? Stage(w_.offsets, channel, staging + StagingSize() / 2) : nullptr;
-    const bool zero_points = w_.offsets.type == Type::kByte;
+    const bool zero_points = w_.has_zero_points();
     const Floats unit = Splat(unit_), zero = Splat(zero_);
     for (int64_t g = 0; g < groups; g += 4) {
       Ints scale_words[4], offset_words[4] = {};
@@ -143,6 +192,7 @@ class Scales {
 
   // `values` is the scales or the offsets.
   void Read(const Values& values, int64_t first, int64_t count, float* out) const {
+    if (w_.scale_bits) return ReadIntegerScales(w_, values, matrix_, first, count, out);
     const int64_t stored = w_.per_tensor ? 1 : count;
     if (w_.per_tensor) first = 0;
     if (w_.interleaved > 1) return ReadInterleaved(values, first, count, out);
@@ -166,10 +216,10 @@ class Scales {
 
   JQ_INLINE void FetchAhead(const Values& values, int64_t channel) const {
     if (w_.interleaved > 1) return;
-    const int64_t whole = kLanes * w_.groups, later = channel * w_.groups + 2 * whole;
-    const int64_t size = SizeOf(values.type);
-    for (int64_t ahead = 0; ahead < whole * size; ahead += kCacheLine) {
-      PrefetchToL2<kCacheLine>(values.data, (matrix_ * count_ + later) * size + ahead);
+    const int64_t row_bytes = width_ * SizeOf(values.type);
+    const int64_t later = (matrix_ * w_.channels + channel + 2 * kLanes) * row_bytes;
+    for (int64_t ahead = 0; ahead < kLanes * row_bytes; ahead += kCacheLine) {
+      PrefetchToL2<kCacheLine>(values.data, later + ahead);
     }
   }
 
@@ -237,7 +287,7 @@ class Scales {
   }
 
   const Weights& w_;
-  const int64_t matrix_, count_;
+  const int64_t matrix_, count_, width_;
   const float zero_, lowered_by_, unit_;
   const DynamicTree tree_;
 };

@@ -15,6 +15,7 @@ from jaxquant.formats.basis import has_basis
 from jaxquant.formats.format import Format
 from jaxquant.formats.mesh import explicit_mesh, float_type, with_result_sharding
 from jaxquant.formats.qarray import QArray, checked_layout, grouped_axes, kept_axes, stack_ndim
+from jaxquant.formats.rearrange import with_unpacked_scales
 from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.sharding import fitted_specs
 from jaxquant.formats.trees import broadcasts_to
@@ -142,7 +143,7 @@ def _checked_operand(name: str, q: Any, function: str) -> QArray:
             "either compute in floats or quantize it as 'int8'."
         )
     validate(q)
-    return q
+    return with_unpacked_scales(q)
 
 
 def _checked_scale(scale: Any) -> jax.Array | None:

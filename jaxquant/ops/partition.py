@@ -20,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from jaxquant.formats.mesh import mesh_axes, shard_count
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray
-from jaxquant.formats.rearrange import with_plain_scales
+from jaxquant.formats.rearrange import with_plain_scales, with_unpacked_scales
 from jaxquant.formats.trees import nbytes_of
 from jaxquant.kernels.interface import Multiply, Operands, Product
 
@@ -38,6 +38,8 @@ def partitioned(multiply: Multiply, operands: Operands, product: Product) -> jax
     w = operands.w
     units = w.shape[-1]
     if isinstance(w, QArray):
+        # A shard may cut a block of packed scales. XLA decodes them where they lie.
+        operands = operands._replace(w=with_unpacked_scales(w))
         units = 1 if w.layout.padding else units // CHUNK
 
     def split(a: jax.Array) -> jax.Array:

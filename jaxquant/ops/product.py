@@ -329,8 +329,12 @@ def _lower(
     device_count = getattr(ctx.module_context.axis_context, "num_devices", None)
     is_spread = not is_one_shard and device_count != 1
     request = dispatch.for_platform(spec.request, platform)
+    is_exported = ctx.module_context.lowering_parameters.for_export and request.backend == "auto"
     if is_spread and platform == "tpu":
         request = dispatch.on_several_tpus(request)
+    elif is_exported and (is_spread or platform == "cpu"):
+        # `jax.export` refuses the native kernel's call, and cannot serialise a partitioning rule.
+        request = dataclasses.replace(request, backend="jnp")
     elif body is not None and (is_spread or request.device.interpreted):
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *leaves)
 

@@ -20,7 +20,7 @@ from jaxquant.formats.format import Format, element_of, group_count, group_lengt
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.mesh import with_whole_rows
 from jaxquant.formats.packing import CHUNK, ceil_div, pack, resize, round_up, split_groups
-from jaxquant.formats.qarray import Layout, QArray
+from jaxquant.formats.qarray import Layout, QArray, row_leaves
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments, with_rotation
 from jaxquant.rounding.encode import choose_scales, decoded_grid, rotated_rows
 from jaxquant.rounding.gptq import Factor, gptq_levels, ordered_cholesky, solve
@@ -141,20 +141,17 @@ def _scales_of(rows: jax.Array, mean_squares: jax.Array | None, fmt: Format, cen
     mean_squares = _guess_mean_squares(rows) if mean_squares is None else mean_squares
     if _has_scale_for_all(fmt):
         return _search(rows, mean_squares, centre, fmt)
-    (channels, depth), length = rows.shape, group_length(fmt, rows.shape[1])
-    count, block = channels * group_count(fmt, depth), fmt.double_quant or 1
+    channels, depth = rows.shape
+    length = min(depth, group_length(fmt, depth) * (fmt.scale_block or 1))
+    count, block = channels * ceil_div(depth, length), fmt.double_quant or 1
     in_tile = round_up(ceil_div(_WEIGHTS_IN_TILE, length), block) if block < count else count
     tiles = []
     for start in range(0, count, in_tile):
         tile = _tile(rows, mean_squares, np.int32(start), length, in_tile)
         tiles.append(_search(*tile, centre, fmt))
         centre = tiles[0].centre
-    parts = [(q.scales, q.offsets, q.block_scales) for q in tiles]
-    scales, offsets, block_scales = _from_tiles(parts, channels, count, block)
     layout = Layout.of(rows.shape, [1], batch_dims=0)
-    return dataclasses.replace(
-        tiles[0], scales=scales, offsets=offsets, block_scales=block_scales, layout=layout
-    )
+    return dataclasses.replace(_from_tiles(tiles, channels, count), layout=layout)
 
 
 _guess_mean_squares = jax.jit(guess_mean_squares)
@@ -162,7 +159,7 @@ _guess_mean_squares = jax.jit(guess_mean_squares)
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _tile(rows: jax.Array, mean_squares: jax.Array, start: Any, length: int, count: int) -> Any:
-    """So many groups, each as a row, and their inputs' mean squares. The last group is repeated."""
+    """So many groups or blocks as rows, and their inputs' mean squares. The last is repeated."""
     in_row = ceil_div(rows.shape[1], length)
     groups = jnp.minimum(start + jnp.arange(count, dtype=np.int32), len(rows) * in_row - 1)
     first, in_reach = start // in_row, min(len(rows), count // in_row + 2)
@@ -179,11 +176,10 @@ def _search(rows: jax.Array, mean_squares: jax.Array, centre: Any, fmt: Format) 
     return dataclasses.replace(q, codes=None)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _from_tiles(tiles: Any, channels: int, count: int, block: int) -> Any:
-    scales, offsets, block_scales = jax.tree.map(lambda *a: jnp.concatenate(a), *tiles)
-    by_channel = jax.tree.map(lambda a: a[:count].reshape(channels, -1), (scales, offsets))
-    return *by_channel, None if block_scales is None else block_scales[: ceil_div(count, block)]
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _from_tiles(tiles: list[QArray], channels: int, count: int) -> QArray:
+    q = _joined(tiles, count)
+    return dataclasses.replace(q, **jax.tree.map(lambda a: a.reshape(channels, -1), row_leaves(q)))
 
 
 def _with_codes(
@@ -192,14 +188,17 @@ def _with_codes(
     length = group_length(q.format, rows.shape[1])
     shortest = length if length % CHUNK else CHUNK
     element = Format(q.format.element, group_size=shortest, offset=q.format.offset)
-    grid = _repeated_grid(q, length // shortest, group_count(element, rows.shape[1]))
+    grid = _repeated_grid(q, rows.shape[1], shortest)
     return dataclasses.replace(q, codes=_codes(rows, *grid, inputs, outputs, element))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _repeated_grid(q: QArray, repeats: int, groups: int) -> Any:
+def _repeated_grid(q: QArray, depth: int, length: int) -> Any:
+    """The scales and offsets for shorter groups of that `length`."""
     whole = dataclasses.replace(q, codes=q.scales)  # Decoding reads the number of their axes.
-    return jax.tree.map(lambda a: jnp.repeat(a, repeats, axis=1)[:, :groups], decoded_grid(whole))
+    repeats, groups = group_length(q.format, depth) // length, ceil_div(depth, length)
+    grid = decoded_grid(whole, depth)
+    return jax.tree.map(lambda a: jnp.repeat(a, repeats, axis=1)[:, :groups], grid)
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -222,12 +221,11 @@ def _codes(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _joined(pieces: list[QArray], channels: int) -> QArray:
-    by_channel = [(q.codes, q.scales, q.offsets) for q in pieces]
-    codes, scales, offsets = jax.tree.map(lambda *a: jnp.concatenate(a)[:channels], *by_channel)
-    q = dataclasses.replace(pieces[0], codes=codes, scales=scales, offsets=offsets)
+    leaves = jax.tree.map(lambda *a: jnp.concatenate(a)[:channels], *map(row_leaves, pieces))
+    q = dataclasses.replace(pieces[0], **leaves)
     if not q.format.double_quant:
         return q
     blocks = jnp.concatenate([piece.block_scales for piece in pieces])  # type: ignore[misc]
     return dataclasses.replace(
-        q, block_scales=blocks[: ceil_div(scales.size, q.format.double_quant)]
+        q, block_scales=blocks[: ceil_div(q.scales.size, q.format.double_quant)]
     )

@@ -7,14 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.formats.format import Format, element_of, has_byte_scales
+from jaxquant.formats.block_scales import decode_blocks
+from jaxquant.formats.format import (
+    Format,
+    element_of,
+    group_count,
+    has_byte_scales,
+    with_float32_scales,
+)
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.mesh import with_whole_rows
 from jaxquant.formats.packing import merge_groups, pack
 from jaxquant.formats.qarray import Layout, QArray
 from jaxquant.formats.rearrange import to_rows
 from jaxquant.formats.rotation import BLOCK, choose_input_scales, hadamard, with_rotation
-from jaxquant.formats.scales import decode_scales
+from jaxquant.formats.scales import decode_offsets, decode_scales
+from jaxquant.rounding.block_scales import store_in_blocks
 from jaxquant.rounding.fit import fit, in_groups, nan_on_overflow, ranges, zero_points
 from jaxquant.rounding.scales import store_scales
 from jaxquant.rounding.search import (
@@ -68,7 +76,7 @@ def encode_rows(
         mean_squares = guess_mean_squares(rows)
     q = choose_scales(rows, fmt, layout, mean_squares if method == "search" else None, known_ranges)
     # The codes are chosen last, against the scales as they will be decoded.
-    scales, offsets = jax.tree.map(lambda a: a[..., None], decoded_grid(q))
+    scales, offsets = jax.tree.map(lambda a: a[..., None], decoded_grid(q, rows.shape[-1]))
     levels = nearest_levels(in_groups(rows, fmt, layout)[0], scales, offsets, fmt)
     levels = merge_groups(levels, rows.shape[-1] + layout.padding)
     if layout.padding:  # A padded row is never sharded: each shard would seem to have the padding.
@@ -90,13 +98,19 @@ def choose_scales(
     """
     groups, over = in_groups(rows, fmt, layout)
     low, high = (a[..., 0] for a in known_ranges or ranges(groups, over))
-    scales, offsets = fit(low, high, fmt)
-    grid = Grid(nan_on_overflow(scales, low, fmt), offsets, low)
+    # Integer scales are chosen as floats first. Their offsets cannot be above zero.
+    floats = with_float32_scales(fmt) if fmt.scale_bits else fmt
+    low = jnp.minimum(low, 0) if fmt.scale_bits and fmt.offset else low
+    scales, offsets = fit(low, high, floats)
+    grid, error = Grid(nan_on_overflow(scales, low, floats), offsets, low), None
     if mean_squares is not None:
         error = weighted_error(groups, mean_squares, jnp.maximum(-low, high), over, fmt)
-        grid = best_grid(grid, high, error, fmt)
-    q = store_scales(QArray(rows, grid.scales, grid.offsets, None, centre, fmt, rows.dtype, layout))
-    if mean_squares is not None and has_byte_scales(fmt):
+        grid = best_grid(grid, high, error, floats)
+    q = QArray(rows, grid.scales, grid.offsets, None, centre, fmt, rows.dtype, layout)
+    if fmt.scale_bits:
+        return store_in_blocks(q, error)
+    q = store_scales(q)
+    if error is not None and has_byte_scales(fmt):
         q = best_byte_scales(q, grid, error)
     if fmt.offset != "int":
         return q
@@ -104,6 +118,8 @@ def choose_scales(
     return dataclasses.replace(q, offsets=offsets.astype(jnp.uint8))
 
 
-def decoded_grid(q: QArray) -> tuple[jax.Array, jax.Array | None]:
-    """The float32 scales and offsets."""
-    return decode_scales(q), None if q.offsets is None else q.offsets.astype(jnp.float32)
+def decoded_grid(q: QArray, depth: int) -> tuple[jax.Array, jax.Array | None]:
+    """The float32 scales and offsets of an array that has no codes yet."""
+    if q.format.scale_bits:
+        return decode_blocks(q, group_count(q.format, depth))
+    return decode_scales(q), decode_offsets(q)

@@ -104,7 +104,7 @@ def _zeros(shape: Shape, dtype: np.dtype, fmt: Format, layout: Layout) -> QArray
         return with_fixed_signs(_quantize(jnp.zeros(shape, dtype), fmt, layout, "absmax"))
 
     def repeated(leaf: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
-        is_whole_row = leaf.shape[-1] == whole.shape[-1]  # The count of block scales differs.
+        is_whole_row = leaf.shape[-1] == whole.shape[-1]  # The count of block scales may differ.
         return jnp.broadcast_to(leaf if is_whole_row else leaf[..., :1], whole.shape)
 
     channel = of_shape([shape[i] if i in layout.grouped else 1 for i in range(-len(shape), 0)])

@@ -167,6 +167,8 @@ def _overflow_and_underflow(w: jax.Array, q: QArray) -> tuple[jax.Array, jax.Arr
 def _absmax_scales(rows: jax.Array, q: QArray) -> tuple[jax.Array, jax.Array]:
     """Their magnitudes before and after storing. A search or a rotation changes them little."""
     low, high = (a[..., 0] for a in ranges(*in_groups(rows, q.format, q.layout)))
-    wanted, _ = fit(low, high, q.format)
-    stored = store_scales(QArray(rows, wanted, None, None, None, q.format, q.dtype, q.layout))
+    # The least integer scale is its block's float, so it reaches as far down as a float scale.
+    fmt = dataclasses.replace(q.format, scale_bits=0, scale_block=0)
+    wanted, _ = fit(low, high, fmt)
+    stored = store_scales(QArray(rows, wanted, None, None, None, fmt, q.dtype, q.layout))
     return jnp.abs(wanted), jnp.abs(decode_scales(stored))

@@ -102,7 +102,9 @@ def best_grid(start: Grid, high: jax.Array, error: Objective, fmt: Format) -> Gr
             return Grid(*fit(low, pivot + (high - pivot) * factors[1], fmt), low)
 
         ends = np.linspace(1 - 1.25 * clip, 1, _RANGE_FACTORS)
-        return _best(start, narrowed, np.array([*itertools.product(ends, ends)][:-1], "f4"), error)
+        return best_of(
+            start, narrowed, np.array([*itertools.product(ends, ends)][:-1], "f4"), error
+        )
     if element.is_symmetric:  # The sign gains nothing, but a float's levels may line up better.
         factors, step = np.linspace(1 - clip, 1.5, 2 * _SCALE_FACTORS, retstep=True)
     else:
@@ -110,7 +112,7 @@ def best_grid(start: Grid, high: jax.Array, error: Objective, fmt: Format) -> Gr
         factors = np.concatenate([factors, -factors]) if has_signed_scales(fmt) else factors
 
     def scaled(grid: Grid, factors: np.ndarray) -> Grid:
-        return _best(
+        return best_of(
             grid, lambda f: grid._replace(scales=grid.scales * f), factors.astype("f4"), error
         )
 
@@ -123,11 +125,11 @@ def best_byte_scales(q: QArray, grid: Grid, error: Objective) -> QArray:
     def error_of(scales: jax.Array) -> jax.Array:
         return error(grid._replace(scales=decode_scales(dataclasses.replace(q, scales=scales))))
 
-    best = _best(q.scales, lambda step: q.scales + step, _BYTE_STEPS, error_of)
+    best = best_of(q.scales, lambda step: q.scales + step, _BYTE_STEPS, error_of)
     return dataclasses.replace(q, scales=best)
 
 
-def _best(
+def best_of(
     start: T, vary: Callable[[jax.Array], T], trials: Any, error: Callable[[T], jax.Array]
 ) -> T:
     """For each group, the best of `start` and each `vary(trial)`. An error of NaN never wins."""

@@ -14,7 +14,7 @@ from harness.reference import f64, relative_error
 from jaxquant.calibration.compress import Budget, compressing
 from jaxquant.calibration.discovery import Use
 from jaxquant.calibration.matrices import WeightLeaf
-from jaxquant.calibration.menu import FORMATS, formats_with_kernels, nbytes_in
+from jaxquant.calibration.menu import FORMATS, Choices, formats_with_kernels, nbytes_in
 from jaxquant.calibration.steps import MatrixStep
 from jaxquant.formats.elements import ELEMENTS
 from jaxquant.formats.format import as_format
@@ -268,7 +268,7 @@ def test_a_writer_can_have_weights_share_a_format(layers, inputs):
 
     def widths(shared):
         menu, batches = (jq.Format("int4"), jq.Format("int8")), [(inputs(512),)]
-        options = Budget(bits=7.2), "mse", lambda *_: menu, None, shared
+        options = Budget(bits=7.2), "mse", Choices(lambda *_: menu, shared), None
         with compressing(fn, layers, batches, *options) as calibrated:
             return [width(q) for _, q in calibrated.arrays()]
 
@@ -331,7 +331,9 @@ def test_a_distance_that_weighs_outputs_is_not_squared(layers, inputs):
 
 
 @pytest.mark.parametrize(
-    "fmt", [*reference.FORMATS, *reference.OTHER_FORMATS, *FORMATS[::3]], ids=str
+    "fmt",
+    [*reference.FORMATS, *reference.OTHER_FORMATS, *reference.BLOCK_FORMATS, *FORMATS[::3]],
+    ids=str,
 )
 @pytest.mark.sweep
 def test_the_bytes_that_it_plans_with_are_those_of_the_result(fmt):

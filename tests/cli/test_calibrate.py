@@ -14,7 +14,8 @@ import jaxquant as jq
 from harness.reference import assert_close
 from jaxquant import cli
 from jaxquant.calibration import measure
-from jaxquant.llm import calibration_text, convert
+from jaxquant.llm import calibration_text
+from jaxquant.llm.targets import folders
 from tests.calibration.test_compare import divergence
 from tests.cli.test_quantize import change_tensors, write_tensors
 from tests.peers.samples import SAMPLES, logits
@@ -51,7 +52,7 @@ def test_a_size_holds_for_the_files_and_reuses_the_measurements(floats, output, 
     assert bytes_on_disk(output) <= float(least) * 1e6
 
     monkeypatch.delattr(measure._Measuring, "_run_segment")
-    monkeypatch.setattr(convert, "_CALIBRATED_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(folders, "_SHARD_BYTES", 20_000)
     run("quantize", floats, output, "--size", "100 KiB")
     assert 80_000 < bytes_on_disk(output) <= 102_400
 

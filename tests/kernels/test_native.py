@@ -21,7 +21,14 @@ from jaxquant.native import library
 pytestmark = pytest.mark.usefixtures("native")
 
 KERNEL_FORMATS = [f for f in reference.FORMATS + reference.OTHER_FORMATS if f.group_size != 48]
+KERNEL_FORMATS += reference.BLOCK_FORMATS[:5]
 ABSENT = np.zeros(0, np.float32)
+INTEGER_SCALES = {
+    "scales": np.full((1, 8, 4), 0xAA, np.uint8),  # Each stands for 10 - 8.
+    "block_scales": np.full((1, 8, 1), 0.5, np.float32),
+    "block": np.int64(8),
+    "scale_bits": np.int64(4),
+}
 DOUBLE_QUANTIZED = {
     "scales": np.zeros((1, 8, 2), np.uint8),
     "block_scales": np.ones((1, 4), np.float32),
@@ -71,6 +78,7 @@ def call_handler(**changes):
         "exponent_bits": np.int64(0),
         "group": np.int64(32),
         "block": np.int64(0),
+        "scale_bits": np.int64(0),
         "run_length": np.int64(0),
         "interleaved": np.int64(1),
         "table": ABSENT,
@@ -84,7 +92,8 @@ def call_handler(**changes):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, FLOAT8, PATCHES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}]
+    "changes",
+    [{}, FLOAT8, PATCHES, INTEGER_SCALES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}],
 )
 def test_a_valid_call_runs(changes):
     np.testing.assert_allclose(call_handler(**changes), 64, rtol=1e-6)
@@ -134,6 +143,12 @@ def test_a_valid_call_runs(changes):
         *[({"interleaved": np.int64(count)}, "divide the stack") for count in (0, -1, 2)],
         ({"table": np.ones(15, np.float32)}, "16 values"),
         *[({"group": np.int64(group)}, "the group") for group in (0, -32, 8, 48, 2**62)],
+        *[(INTEGER_SCALES | {"block": np.int64(n)}, "multiple of 8") for n in (0, 12, 2**62)],
+        (INTEGER_SCALES | {"scale_bits": np.int64(9)}, "from 2 to 8 bits"),
+        (INTEGER_SCALES | {"scale_bits": np.int64(5)}, "shape of the scales"),
+        (INTEGER_SCALES | {"scales": np.ones((1, 8, 4), np.float32)}, "packed in uint8"),
+        (INTEGER_SCALES | {"offsets": np.ones((1, 8, 4), np.uint8)}, "block scales"),
+        (INTEGER_SCALES | {"block_scales": ABSENT}, "block scales"),
         (DOUBLE_QUANTIZED | {"block": np.int64(-1)}, "block size"),
         (DOUBLE_QUANTIZED | {"block": np.int64(0)}, "block scales"),
         (DOUBLE_QUANTIZED | {"block": np.int64(2)}, "block scales"),

@@ -60,6 +60,20 @@ def test_every_way_to_store_scales_on_a_cpu(fmt, rows, backend, normal):
     assert_all_products(normal(rows, 600), normal(rows, 43), q, backend)
 
 
+@pytest.mark.parametrize("fmt", reference.BLOCK_FORMATS, ids=str)
+@pytest.mark.sweep
+def test_integer_scales(fmt, kernel, normal):
+    if kernel == "pallas_tpu" and reference.bits_of(fmt) not in (4, 8):
+        pytest.skip("the TPU kernels take no such width")
+    if kernel.startswith("pallas") and fmt.group_size == 16:
+        pytest.skip("the Pallas kernels take no groups of 16")
+    # The last block is whole, or has only a few groups.
+    for rows, depth, channels in [(1, 1024, 24), (5, 1100, 27)]:
+        w = normal(depth, channels) * np.exp(normal(depth // 4, channels)).repeat(4, axis=0)
+        q = jq.quantize(w, fmt)
+        assert_all_products(normal(rows, depth), normal(rows, channels), q, kernel)
+
+
 @pytest.mark.parametrize("element", ["fp8_e4m3", "fp8_e5m2"])
 def test_every_8_bit_float_keeps_its_value(element, backend):
     values = np.arange(256, dtype=np.uint8).view(reference.FLOAT8[element]).astype(np.float32)

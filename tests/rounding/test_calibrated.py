@@ -6,7 +6,7 @@ import pytest
 
 import jaxquant as jq
 from harness import reference
-from harness.reference import FORMATS, OTHER_FORMATS, f64, relative_error
+from harness.reference import BLOCK_FORMATS, FORMATS, OTHER_FORMATS, f64, relative_error
 from jaxquant.formats.rotation import with_input_scales
 from jaxquant.rounding import calibrated, gptq
 
@@ -17,7 +17,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(calibrated, "_WEIGHTS_IN_TILE", 3_000)
 
 
-@pytest.mark.parametrize("fmt", [*FORMATS, *OTHER_FORMATS], ids=str)
+@pytest.mark.parametrize("fmt", [*FORMATS, *OTHER_FORMATS, *BLOCK_FORMATS], ids=str)
 @pytest.mark.sweep
 def test_pieces_make_one_array_as_accurate_as_the_search(fmt, normal, small_pieces):
     w = normal(601, 150) * np.exp(normal(601, 1) / 2)

@@ -1,4 +1,4 @@
-"""Reads the header of one GGUF file. This module alone needs the `gguf` extra."""
+"""Reads the header of one GGUF file. Importing this module needs the `gguf` extra."""
 
 import array
 import functools

@@ -25,8 +25,9 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, QArray | jax.Array]:
 
     Returns:
       The tensors by name, with matrices as `[out, in]`, to be used as `x @ w.T`. Q4_0, Q4_1, Q5_0,
-      Q5_1, Q8_0, IQ4_NL, MXFP4, Q4_K, Q5_K and Q6_K become float32 QArrays without loss. Other
-      quantized types become float32 arrays, with one warning. The rest keep their saved dtype.
+      Q5_1, Q8_0, IQ4_NL, IQ4_XS, MXFP4, and Q2_K to Q6_K become float32 QArrays of the same size
+      and values. Other quantized types become float32 arrays, with one warning. The rest keep
+      their saved dtype.
 
     Example:
       >>> weights = jq.io.load_gguf("model.gguf")
@@ -129,7 +130,11 @@ def _parts(path: Path, count: int) -> list[Path]:
     return [path.with_name(name) for name in names]
 
 
-def _header_module() -> types.ModuleType:
+def check_installed() -> None:
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("GGUF files need the gguf package: run `pip install gguf`.")
+
+
+def _header_module() -> types.ModuleType:
+    check_installed()
     return importlib.import_module("jaxquant.io.gguf.header")

@@ -1,5 +1,6 @@
 """`save_pretrained`: writes a folder in Hugging Face's layout, a shard at a time."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -9,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.dequantize import dequantize
+from jaxquant.formats.elements import E4M3
+from jaxquant.formats.levels import encode_float8
 from jaxquant.formats.qarray import QArray, is_qarray
+from jaxquant.formats.rearrange import with_unpacked_scales
+from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
 from jaxquant.io import safetensors_file
 from jaxquant.io.errors import naming
-from jaxquant.io.huggingface import compressed_tensors_writer
+from jaxquant.io.huggingface import compressed_tensors_writer, vllm_limits
 from jaxquant.io.huggingface.compressed_tensors_writer import Types
 from jaxquant.io.huggingface.folder import INDEX, WEIGHTS
 from jaxquant.io.huggingface.new_folder import new_folder
@@ -70,12 +76,37 @@ def save_pretrained(
                 stacklevel=2,
             )
             weights = {**weights, **{name: dequantize(weights[name]) for name in decoded}}
+        weights = {
+            name: with_unpacked_scales(w) if isinstance(w, QArray) else w
+            for name, w in weights.items()
+        }
         weights = compressed_tensors_writer.with_dividing_int8_groups(weights)
         types = _types_of(weights)
         if reason := why_not_compressed_tensors(types, config):
             raise ValueError(f"{reason}. `jaxquant.save` stores every format.")
+        weights = _with_shared_global_scales(weights)
         with new_folder(Path(folder)) as draft:
             write_model(draft, weights.items(), config, types, SHARD_BYTES)
+
+
+def _with_shared_global_scales(weights: dict[str, Any]) -> dict[str, Any]:
+    """vLLM gives the NVFP4 matrices that it joins one global scale, whatever their own were."""
+    changed = {}
+    nvfp4 = [name for name, w in weights.items() if is_qarray(w) and w.format.scale_dtype == E4M3]
+    for own in vllm_limits.fused_sets(nvfp4):
+        largest = jnp.stack([weights[name].block_scales for name in own]).max(0)
+        for name in own:
+            if (q := weights[name]).block_scales != largest:
+                scales = encode_float8(decode_scales(q) / largest[0], E4M3)
+                changed[name] = dataclasses.replace(q, scales=scales, block_scales=largest)
+    if changed:
+        warnings.warn(
+            f"vLLM needs one global scale for the layers that it joins, so the scales of "
+            f"{min(changed)!r} and {len(changed) - 1} more are rounded again, by up to 6%. "
+            "`jaxquant quantize --format nvfp4` rounds them only once.",
+            stacklevel=3,
+        )
+    return weights | changed
 
 
 def _types_of(weights: Mapping[str, Any]) -> Types:

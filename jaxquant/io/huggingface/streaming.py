@@ -53,7 +53,7 @@ def check_finite(pieces: Iterable[np.ndarray], allows_infinity: bool = False) ->
 
 def _quantize(w: Unread, fmt: Format, method: Method) -> QArray:
     types = jax.eval_shape(lambda: zeros_like(jax.ShapeDtypeStruct(w.shape, w.dtype), fmt, axis=-1))
-    if w.is_raw and not why_rows_share(types):
+    if w.is_raw and (fmt.scale_bits or not why_rows_share(types)):
         leaves = _map_rows(w, lambda rows: _leaves(rows, fmt, method))
         return jax.tree.unflatten(jax.tree.structure(types), jax.device_put(leaves))
     if w.is_raw and method == "absmax" and not fmt.rotate and len(w.shape) == 2:

@@ -22,7 +22,7 @@ from jaxquant.io.own.placement import place
 from jaxquant.io.unread import OpenFile, Unread, crc32
 
 _METADATA_KEY = "jaxquant"
-_VERSION = 3
+_VERSION = 4
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -60,10 +60,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 def _least_version(tree: Any, is_shared: bool) -> int:
-    """Version 2 added rotated and permuted arrays, and version 3 shared nodes."""
+    """Version 2 added rotated and permuted arrays, 3 shared nodes, and 4 integer scales."""
+    leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
+    if any(is_qarray(leaf) and leaf.format.scale_bits for leaf in leaves):
+        return 4
     if is_shared:
         return 3
-    leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
     return 2 if any(map(has_basis, leaves)) else 1
 
 

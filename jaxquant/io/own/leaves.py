@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.elements import E4M3
-from jaxquant.formats.format import Format, float_dtype
+from jaxquant.formats.format import Format, float_dtype, has_block_scales
 from jaxquant.formats.qarray import (
     Layout,
     PermutedQArray,
@@ -30,6 +29,7 @@ Record = dict[str, Any]
 Store = Callable[[np.ndarray, str], str]
 
 _PARTS = ("codes", "scales", "offsets", "block_scales", "centre")
+_LATER_OPTIONS = ("rotate", "scale_bits", "scale_block")  # They are left out where they are off.
 _SCALARS: dict[str, tuple[type, Callable[[str], Any]]] = {
     "bool": (bool, {"True": True, "False": False}.__getitem__),  # Before int, which it is too.
     "int": (int, int),
@@ -169,12 +169,13 @@ def describe_format(fmt: Format) -> Record:
         "offset": fmt.offset,
         "scale_dtype": fmt.scale_dtype.name,
         "double_quant": fmt.double_quant,
-    } | ({"rotate": True} if fmt.rotate else {})
+    } | {name: value for name in _LATER_OPTIONS if (value := getattr(fmt, name))}
 
 
 def parse_format(record: Record) -> Format:
     given = {name: record[name] for name in ("group_size", "offset", "scale_dtype", "double_quant")}
-    return Format(record["element"], **given, rotate=record.get("rotate", False))
+    later = {name: record[name] for name in _LATER_OPTIONS if name in record}
+    return Format(record["element"], **given, **later)
 
 
 def _describe_quantized(q: QArray, store: Store) -> Record:
@@ -220,7 +221,7 @@ def _parse_quantized(record: Record, take: Callable[[str], Unread]) -> QArray:
 
 def _check_parts(q: QArray) -> None:
     fmt = q.format
-    used = (True, True, fmt.offset, fmt.double_quant or fmt.scale_dtype == E4M3, fmt.double_quant)
+    used = (True, True, fmt.offset, has_block_scales(fmt), fmt.double_quant)
     wanted = [name for name, is_used in zip(_PARTS, used, strict=True) if is_used]
     found = [name for name in _PARTS if getattr(q, name) is not None]
     if problem := (inconsistency(q) if found == wanted else f"it needs {wanted}, and has {found}"):

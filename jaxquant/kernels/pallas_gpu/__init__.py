@@ -45,7 +45,7 @@ def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | N
             return (
                 f"it multiplies float32 as TF32, and the default precision is {device.precision!r}"
             )
-        indexed = w.codes.size if weight_reader(w) is PlaneWeights else w.scales.size
+        indexed = w.codes.size if weight_reader(w) is PlaneWeights else _scale_count(w)
     else:
         if x.dtype != w.dtype or x.dtype == jnp.float32:
             return f"operands must be both float16, bfloat16 or int8, not {x.dtype} and {w.dtype}"
@@ -54,6 +54,10 @@ def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | N
     if max(indexed, outputs, *x.shape, *w.shape) > _INDEX_LIMIT:
         return "it is too large for the kernel's 32-bit indices"
     return group_refusal(w) if isinstance(w, QArray) else None
+
+
+def _scale_count(q: QArray) -> int:
+    return q.scales.size * 8 // (q.format.scale_bits or 8)
 
 
 def describe(x: Shaped, w: Matrices, product: Product, device: Device) -> str:

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxquant.formats.block_scales import block_count, floats_in_block, zero_code
 from jaxquant.formats.elements import Packing
 from jaxquant.formats.format import element_of, has_byte_scales
-from jaxquant.formats.packing import CHUNK, weights_per_word
-from jaxquant.formats.qarray import QArray, group_length_of
+from jaxquant.formats.packing import CHUNK, OCTET, weights_per_word
+from jaxquant.formats.qarray import QArray, depth_of, group_count_of, group_length_of
 from jaxquant.formats.scales import byte_scale_values, middle_weights
 from jaxquant.kernels.pallas_gpu import unpack
 from jaxquant.kernels.pallas_gpu.layouts import QUADS, Index, Ref, along, iota, source_layout
@@ -23,8 +24,8 @@ from jaxquant.kernels.pallas_gpu.plan import PANEL, RUNS_PER_STEP, Plan, Scaling
 def operands(plan: Plan, q: QArray) -> dict[str, jax.Array]:
     """The vectors that a `ScaleReader` and a `Decoder` read."""
     leaves = {"scales": q.scales, "offsets": q.offsets}
+    leaves |= {"block_scales": q.block_scales, "centre": q.centre}
     if has_byte_scales(q.format):
-        leaves |= {"block_scales": q.block_scales, "centre": q.centre}
         leaves |= {"tree": jnp.asarray(byte_scale_values(q.format))}
     vectors = {name: leaf.reshape(-1) for name, leaf in leaves.items() if leaf is not None}
     element = element_of(q.format)
@@ -55,13 +56,18 @@ class ScaleReader:
     def fetch(self, channel: Index, depth: Index) -> dict[str, jax.Array]:
         """Starts the loads for the panel with this corner. Past the edge, they repeat the last."""
         q, plan, matrix = self.q, self.plan, self.matrix
-        channels, groups = q.scales.shape[-2:]
+        channels, groups = q.scales.shape[-2], group_count_of(q)
         shape = (PANEL, RUNS_PER_STEP)
-        place = jnp.minimum(channel + iota(shape, 0, QUADS), channels - 1) * groups
+        row = jnp.minimum(channel + iota(shape, 0, QUADS), channels - 1)
+        group: Any = 0
         if groups > 1:
             runs_per_group = group_length_of(q) // plan.run
             run = divide(depth, plan.run) + iota(shape, 1, QUADS)
-            place += jnp.minimum(divide(run, runs_per_group), groups - 1)
+            group = jnp.minimum(divide(run, runs_per_group), groups - 1)
+        if q.format.scale_bits:
+            padded = block_count(q.format, depth_of(q)) * q.format.scale_block
+            return self._fetch_codes((matrix * channels + row) * padded + group)
+        place = row * groups + group if groups > 1 else row
         indices = dict.fromkeys(("scales", "offsets"), matrix * (channels * groups) + place)
         if q.block_scales is not None:
             count = channels * groups
@@ -73,8 +79,33 @@ class ScaleReader:
             if name in self.refs
         }
 
+    def _fetch_codes(self, place: jax.Array) -> dict[str, jax.Array]:
+        """For integer scales. A code lies within two bytes, which may be the same one."""
+        fmt, bits = self.q.format, self.q.format.scale_bits
+        octet = divide(place, OCTET)
+        start = (place - octet * OCTET) * bits  # Counted from the stream's start, it may overflow.
+        ends = [octet * bits + (bit >> 3) for bit in (start, start + bits - 1)]
+        block = divide(place, fmt.scale_block) * floats_in_block(fmt)
+        gather = functools.partial(self.plan.inline.gather, layout=QUADS)
+        fetched = {"shift": start & 7}
+        for i, name in enumerate(("scales", "offsets")[: floats_in_block(fmt)]):
+            fetched[f"{name} low"], fetched[f"{name} high"] = (
+                gather(self.refs[name], index) for index in ends
+            )
+            fetched[name] = gather(self.refs["block_scales"], block + i)
+        return fetched
+
+    def _times_codes(self, fetched: dict[str, jax.Array], name: str) -> jax.Array:
+        fmt = self.q.format
+        low, high = (fetched[f"{name} {end}"].astype(jnp.int32) for end in ("low", "high"))
+        codes = (low | high << 8) >> fetched["shift"] & 2**fmt.scale_bits - 1
+        return (codes - zero_code(fmt)).astype(jnp.float32) * fetched[name].astype(jnp.float32)
+
     def decode(self, fetched: dict[str, jax.Array]) -> tuple[jax.Array, Any]:
         """The float32 scales and offsets, with a column for each run."""
+        if self.q.format.scale_bits:
+            names = [name for name in ("scales", "offsets") if name in fetched]
+            fetched = {name: self._times_codes(fetched, name) for name in names}
         scales, offsets = fetched["scales"], fetched.get("offsets")
         if "tree" in self.refs:
             scales = self.plan.inline.gather(self.refs["tree"], scales.astype(jnp.int32), QUADS)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant.formats.packing import ceil_div, merge_groups, resize, round_up
-from jaxquant.formats.qarray import QArray, group_length_of, padded_depth_of
-from jaxquant.formats.scales import decode_scales, dynamic_tree, middle_weights
+from jaxquant.formats.qarray import QArray, group_count_of, group_length_of, padded_depth_of
+from jaxquant.formats.scales import decode_offsets, decode_scales, dynamic_tree, middle_weights
 from jaxquant.kernels.activations import round_to_int8
 from jaxquant.kernels.pallas_tpu.plan import Plan
 
@@ -81,10 +81,9 @@ def scales_and_shifts(q: QArray) -> tuple[jax.Array, jax.Array | None]:
 
     The value is the table's entry, or else the level less the middle one.
     """
-    scales = jnp.broadcast_to(_plain_scales(q), (*q.codes.shape[:-1], q.scales.shape[-1]))
-    if q.offsets is None:
-        return scales, None
-    return scales, middle_weights(q.format, scales, q.offsets.astype(jnp.float32))
+    scales = jnp.broadcast_to(_plain_scales(q), (*q.codes.shape[:-1], group_count_of(q)))
+    offsets = decode_offsets(q)
+    return scales, None if offsets is None else middle_weights(q.format, scales, offsets)
 
 
 def _plain_scales(q: QArray) -> jax.Array:

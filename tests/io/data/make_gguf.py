@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "q4_k", "q5_k", "q6_k", "q2_k", "q3_k"]
+TYPES += ["iq4_xs", "iq3_s"]
 
 with tempfile.TemporaryDirectory() as folder:
     floats = Path(folder, "floats.gguf")

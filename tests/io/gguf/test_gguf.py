@@ -12,11 +12,12 @@ from gguf import GGMLQuantizationType as Type
 import jaxquant as jq
 from harness.reference import assert_close
 from jaxquant import io
-from jaxquant.io.gguf import header
+from jaxquant.io.gguf import blocks, header
 from tests.io.trees import DATA, assert_identical
 
 MIXED = DATA / "mixed.gguf"
-LOSSLESS = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"
+LOSSLESS = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"
+LOSSLESS += "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
 
 
 def write(path, tensors, **options):
@@ -37,7 +38,7 @@ def path(tmp_path):
 @pytest.fixture
 def mixed(small_pieces):
     """For each type: what was loaded, and what the gguf package makes of it."""
-    with pytest.warns(UserWarning, match=r"mixed\.gguf.*Q2_K \(blk\.9\..*Q3_K") as warnings:
+    with pytest.warns(UserWarning, match=r"mixed\.gguf.*IQ3_S \(blk\.12\.") as warnings:
         weights = io.load_gguf(str(MIXED))
     assert [w.filename for w in warnings] == [__file__]
     return {
@@ -50,13 +51,19 @@ def mixed(small_pieces):
 def test_block_types_stay_quantized_without_loss(kind, mixed, normal):
     (q, want), x = mixed[kind], normal(2, 512)
     assert (type(q), q.axis, q.dtype) == (jq.QArray, 1, np.float32)
-    assert q.bits_per_weight <= 1.34 * 8 * np.divide(*gguf.GGML_QUANT_SIZES[Type[kind]][::-1])
+    assert q.bits_per_weight == 8 * np.divide(*gguf.GGML_QUANT_SIZES[Type[kind]][::-1])
     np.testing.assert_array_equal(jq.dequantize(q), want)
     assert_close(x @ q.T, x @ want.T)
 
 
+@pytest.mark.parametrize("kind", LOSSLESS)
+def test_blocks_are_written_as_llama_cpp_wrote_them(kind, mixed):
+    (theirs,) = (t.data for t in gguf.GGUFReader(MIXED).tensors if t.tensor_type.name == kind)
+    np.testing.assert_array_equal(blocks.to_blocks(mixed[kind][0]), theirs)
+
+
 def test_other_types_become_floats(mixed):
-    for kind in "Q2_K", "Q3_K", "F32":
+    for kind in "IQ3_S", "F32":
         assert_identical(mixed[kind][0], jnp.asarray(mixed[kind][1]))
 
 
