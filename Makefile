@@ -13,6 +13,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := jaxquant/native
 ASAN := build/asan
 ARM := build/arm
+LLAMA_CPP := build/llama-cpp
 # The checks that are left out make the unrolled loops several times slower to compile. Under
 # sanitizers, GCC takes empty optionals in XLA's headers for uninitialized.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -Wno-maybe-uninitialized \
@@ -25,7 +26,7 @@ TRAINING_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_agai
     test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
-.PHONY: test-transformers lint bench notebooks compile compile-gpu compile-tpu gpu-check
+.PHONY: test-llama-cpp test-transformers lint bench notebooks compile compile-gpu compile-tpu gpu-check
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python -m jaxquant.examples.demo $(ARGS)
@@ -70,6 +71,14 @@ test-peers:
 test-transformers: $(VENV)/installed-test-transformers
 	HF_HUB_OFFLINE=1 $(QUICK) $(CACHED) -m slow tests/peers/test_transformers.py \
 	    tests/peers/test_decoder.py $(ARGS)
+
+# llama.cpp runs the GGUF files that jaxquant writes. Needs micromamba.
+test-llama-cpp: $(VENV)/installed-test $(LLAMA_CPP)/bin/llama-debug
+	PATH="$(abspath $(LLAMA_CPP))/bin:$$PATH" $(QUICK) $(CACHED) -m slow --require-llama-cpp \
+	    tests/llm/test_in_llama_cpp.py $(ARGS)
+
+$(LLAMA_CPP)/bin/llama-debug:
+	micromamba create -q -y -p $(abspath $(LLAMA_CPP)) -c conda-forge --override-channels 'llama.cpp=9222=cpu*'
 
 # The AVX-512 kernels take minutes to compile with sanitizers. On a CPU that cannot run them, they are
 # only checked for warnings, and their namespaces stand for that of AVX2.

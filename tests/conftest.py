@@ -29,6 +29,9 @@ def pytest_addoption(parser):
         "--require-native", action="store_true", help="fail, not skip, without the native kernel"
     )
     parser.addoption(
+        "--require-llama-cpp", action="store_true", help="fail, not skip, without its programs"
+    )
+    parser.addoption(
         "--gpu", action="store_true", help="run on the default device, as `make gpu-check` does"
     )
     parser.addoption(

@@ -196,6 +196,16 @@ def test_each_format(kind, flags, trial):
         trial.check_refused()
 
 
+@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
+def test_calibrated_mixed_widths(kind, trial, tmp_path):
+    trial = trial(tiny.model(kind))
+    options = ["--for", "vllm", "--bits", "6.5", "--tokens", "2048", "--workdir", tmp_path / "work"]
+    cli.main(list(map(str, ["quantize", trial.source, trial.output, *options])))
+    weights = jq.io.load_pretrained(trial.output).values()
+    assert {w.format.element for w in weights if isinstance(w, jq.QArray)} == {"int4", "int8"}
+    trial.check(2**-7)  # The library decodes in the scales' dtype.
+
+
 def test_experts_in_nvfp4_are_not_said_to_open(trial):
     trial = trial(tiny.model("qwen3_moe"))
     assert not trial.command("--format nvfp4")

@@ -17,7 +17,8 @@ def keys_of(described: Settings, size: int) -> Settings:
     normalizers = _steps(described.get("normalizer"), "normalizers")
     merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
     texts = {i: text for text, i in model["vocab"].items()}
-    types = dict.fromkeys(texts, tokenizer.NORMAL)
+    # A folder that was made from a GGUF file has that file's padding in its vocabulary.
+    types = {i: tokenizer.NORMAL for i, text in texts.items() if text != f"[PAD{i}]"}
     for token in described.get("added_tokens") or ():
         texts[token["id"]] = token["content"]
         types[token["id"]] = tokenizer.CONTROL if token["special"] else tokenizer.USER_DEFINED

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jaxquant.formats.adapter import Adapter
 from jaxquant.formats.qarray import Layout, PermutedQArray, QArray, RotatedQArray
 from jaxquant.io.own.leaves import describe_format, parse_format
+from jaxquant.native import library
 
 
 def register() -> None:
+    library.load_failure()  # A saved program may call the native kernel, which this registers.
     _register(QArray, _describe_qarray, _parse_qarray)
     _register(PermutedQArray, _describe_qarray, _parse_qarray)
     _register(RotatedQArray, _describe_rotated, _parse_rotated)
