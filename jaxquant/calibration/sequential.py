@@ -27,6 +27,7 @@ from jaxquant.calibration.steps import MatrixStep, MatrixUse, ReadRows
 from jaxquant.calibration.store import Store, Stored
 from jaxquant.rounding.calibrated import Inputs, round_matrix, stored_inputs
 from jaxquant.rounding.gptq import dot
+from jaxquant.rounding.refit import span_of
 
 Pull = Callable[[jax.Array], jax.Array]  # As `round_matrix` takes it.
 
@@ -52,6 +53,13 @@ class _Rows(NamedTuple):
     x: jax.Array
     float_x: jax.Array
     weights: np.ndarray
+
+
+class _Needs(NamedTuple):
+    """What a format asks of the inputs' statistics. Matrices that agree share one factor."""
+
+    rotate: bool
+    span: int
 
 
 def round_in_order(
@@ -217,22 +225,25 @@ class _Rounding:
             return summed
         return functools.partial(_times, summed(None))
 
-    def _in_each_basis(self, matrices: list[int], moments: jax.Array) -> dict[bool, Inputs]:
-        """By whether a format rotates."""
+    def _needs_of(self, matrix: int) -> _Needs:
+        fmt, leaf = self._rounded.formats[matrix], self._rounded.matrices.leaf_of(matrix)
+        return _Needs(fmt.rotate, span_of(fmt, leaf.depth))
+
+    def _in_each_basis(self, matrices: list[int], moments: jax.Array) -> dict[_Needs, Inputs]:
         inputs = {}
-        for rotate in {self._rounded.formats[matrix].rotate for matrix in matrices}:
-            columns = self._rounded.matrices.columns(matrices) if rotate else None
-            inputs[rotate] = jax.block_until_ready(stored_inputs(moments, columns))
+        for needs in sorted(set(map(self._needs_of, matrices))):
+            columns = self._rounded.matrices.columns(matrices) if needs.rotate else None
+            inputs[needs] = jax.block_until_ready(stored_inputs(moments, columns, needs.span))
         return inputs
 
     def _round(
-        self, matrices: list[int], inputs: Mapping[bool, Inputs], pull: Pull | None = None
+        self, matrices: list[int], inputs: Mapping[_Needs, Inputs], pull: Pull | None = None
     ) -> None:
         for matrix in matrices:
             found, fmt = self._measured.sensitivities.get(matrix), self._rounded.formats[matrix]
             outputs = self._measures.get_tree(found.outputs) if found and inputs else None
             rows = self._rounded.matrices.rows(matrix)
-            q = round_matrix(rows, fmt, inputs.get(fmt.rotate), outputs, pull)
+            q = round_matrix(rows, fmt, inputs.get(self._needs_of(matrix)), outputs, pull)
             self._rounded.add(matrix, rows, q)
             self._open.remove(matrix)
             self._bar.update(q.size)

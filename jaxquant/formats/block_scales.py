@@ -36,6 +36,11 @@ def zero_code(fmt: Format) -> int:
     return 0 if fmt.offset else 2 ** (fmt.scale_bits - 1)
 
 
+def count_range(fmt: Format) -> tuple[int, int]:
+    """The least and the greatest integer that a block's float is multiplied by."""
+    return -zero_code(fmt), 2**fmt.scale_bits - 1 - zero_code(fmt)
+
+
 def pack_codes(codes: jax.Array, fmt: Format) -> jax.Array:
     """From integers `[..., groups]` to uint8 `[..., bytes]`."""
     whole = resize(codes, ceil_div(codes.shape[-1], fmt.scale_block) * fmt.scale_block)

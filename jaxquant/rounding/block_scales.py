@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant.formats.block_scales import pack_codes, zero_code
+from jaxquant.formats.block_scales import count_range, floats_in_block, pack_codes, zero_code
 from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.levels import divide
 from jaxquant.formats.packing import merge_groups, split_groups
@@ -57,13 +57,28 @@ def store_in_blocks(q: QArray, error: Objective | None) -> QArray:
     )
 
 
-def _count_range(fmt: Format) -> tuple[int, int]:
-    return -zero_code(fmt), 2**fmt.scale_bits - 1 - zero_code(fmt)
+def block_units(q: QArray, groups: int) -> tuple[jax.Array, jax.Array | None]:
+    """For each group, the float32 that its scale is a multiple of, and likewise its offset."""
+    assert q.block_scales is not None
+    floats = split_groups(q.block_scales.astype(jnp.float32), floats_in_block(q.format))
+    units = jnp.repeat(floats, q.format.scale_block, axis=-2)[..., :groups, :]
+    return units[..., 0], units[..., 1] if q.format.offset else None
+
+
+def with_grid(q: QArray, scales: jax.Array, offsets: jax.Array | None) -> QArray:
+    """Stores scales and offsets that are multiples of its `block_units` already."""
+
+    def codes(values: jax.Array, units: jax.Array) -> jax.Array:
+        counts = jnp.round(jnp.nan_to_num(divide(values, units))).astype(jnp.int32)
+        return pack_codes(counts + zero_code(q.format), q.format)
+
+    packed = jax.tree.map(codes, (scales, offsets), block_units(q, scales.shape[-1]))
+    return dataclasses.replace(q, scales=packed[0], offsets=packed[1])
 
 
 def _as_multiples(wanted: jax.Array, fmt: Format, slack: float) -> _Multiples:
     """Rounds to nearest, or away from zero where `|nearest| < |wanted| * (1 - slack)`."""
-    blocks, (least, most) = split_groups(wanted, fmt.scale_block), _count_range(fmt)
+    blocks, (least, most) = split_groups(wanted, fmt.scale_block), count_range(fmt)
     low, high = blocks.min(-1), blocks.max(-1)
     exact = high / most
     if least:  # The codes reach further below zero, so the largest magnitude is sent there.
@@ -83,7 +98,7 @@ def _best_neighbours(parts: list[_Multiples], error: Objective, fmt: Format) -> 
         return [own._replace(counts=new) for own, new in zip(parts, counts, strict=True)]
 
     def moved(steps: jax.Array) -> list[jax.Array]:
-        return [jnp.clip(own.counts + steps[i], *_count_range(fmt)) for i, own in enumerate(parts)]
+        return [jnp.clip(own.counts + steps[i], *count_range(fmt)) for i, own in enumerate(parts)]
 
     def error_of(counts: list[jax.Array]) -> jax.Array:
         scales, *offsets = (own.values(fmt) for own in with_counts(counts))

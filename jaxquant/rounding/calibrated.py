@@ -22,6 +22,7 @@ from jaxquant.formats.mesh import with_whole_rows
 from jaxquant.formats.packing import CHUNK, ceil_div, pack, resize, round_up, split_groups
 from jaxquant.formats.qarray import Layout, QArray, row_leaves
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments, with_rotation
+from jaxquant.rounding.block_scales import block_units, with_grid
 from jaxquant.rounding.encode import choose_scales, decoded_grid, rotated_rows
 from jaxquant.rounding.gptq import Factor, gptq_levels, ordered_cholesky, solve
 from jaxquant.rounding.search import column_sizes, guess_mean_squares
@@ -37,6 +38,7 @@ class Inputs(NamedTuple):
     scales: jax.Array | None  # The input scales of a rotation.
     mean_squares: jax.Array
     factor: Factor | None
+    span: int = 1  # That of the factor's order.
 
 
 @jax.jit
@@ -53,19 +55,25 @@ def scales_for_gptq(mean_squares: jax.Array, columns: jax.Array) -> jax.Array:
     return choose_input_scales(jnp.sqrt(mean_squares) / columns**1.2)
 
 
-@jax.jit
-def stored_inputs(moments: jax.Array, columns: jax.Array | None) -> Inputs:
+def stored_inputs(moments: jax.Array, columns: jax.Array | None, span: int = 1) -> Inputs:
     """From their second moments, which are positive definite, or only the diagonal of those.
 
     `columns` has the weights' `column_sizes` for a rotated format, and is None for any other.
+    `span` is 1, or the format's `span_of`.
     """
+    span = span if moments.ndim == 2 else 1
+    return _stored_inputs(moments, columns, span)._replace(span=span)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _stored_inputs(moments: jax.Array, columns: jax.Array | None, span: int) -> Inputs:
     if moments.ndim == 1:
         if columns is None:
             return Inputs(None, moments, None)
         return Inputs(choose_input_scales(moments), jnp.ones_like(moments), None)
     scales = None if columns is None else scales_for_gptq(jnp.diagonal(moments), columns)
     stored = moments if scales is None else rotated_moments(moments, scales)
-    return Inputs(scales, jnp.diagonal(stored), ordered_cholesky(stored))
+    return Inputs(scales, jnp.diagonal(stored), ordered_cholesky(stored, span))
 
 
 def round_matrix(
@@ -83,17 +91,21 @@ def round_matrix(
     channels, depth = rows.shape
     if inputs is None and fmt.rotate:
         inputs = stored_inputs(*np.ones((2, depth), np.float32))
-    scales, mean_squares, factor = inputs or (None, None, None)
+    scales, mean_squares, factor, span = inputs or (None, None, None, 1)
     plain, run = dataclasses.replace(fmt, rotate=False), outputs.order.shape[1] if outputs else 1
     length = _piece_length(channels, depth, fmt, run)
     pieces: list[QArray] = []
     for start in range(0, channels, length):
         piece = _cut(rows, start, length).astype(jnp.float32)
         stored = _stored_rows(piece, scales, factor, pull(piece) if pull else None)
-        centre = pieces[0].centre if pieces else np.float32([np.nan])
-        q = _scales_of(stored, mean_squares, plain, centre if fmt.double_quant else None)
         own = outputs and _cut(outputs, start // run, ceil_div(length, run))
-        pieces.append(jax.block_until_ready(_with_codes(q, stored, factor, own)))
+        if span > 1:
+            q = _with_refitted_scales(stored, factor, own, plain, span)
+        else:
+            centre = pieces[0].centre if pieces else np.float32([np.nan])
+            q = _scales_of(stored, mean_squares, plain, centre if fmt.double_quant else None)
+            q = _with_codes(q, stored, factor, own)
+        pieces.append(jax.block_until_ready(q))
     q = pieces[0] if len(pieces) == 1 else _joined(pieces, channels)
     if scales is None:
         return dataclasses.replace(q, dtype=rows.dtype)
@@ -215,8 +227,28 @@ def _codes(
         groups = split_groups(rows, group_length(fmt, rows.shape[1]))
         levels = nearest_levels(groups, scales, offsets, fmt).reshape(len(rows), -1)
     else:
-        levels = gptq_levels(rows, scales, offsets, inputs, fmt, outputs)
+        levels = gptq_levels(rows, scales, offsets, inputs, fmt, outputs).values
     return pack(with_whole_rows(resize(levels, round_up(rows.shape[1], CHUNK))), element_of(fmt))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _with_refitted_scales(
+    rows: jax.Array, inputs: Factor, outputs: Factor | None, fmt: Format, span: int
+) -> QArray:
+    depth = rows.shape[1]
+    layout = Layout.of(rows.shape, [1], batch_dims=0)
+    # A group's range may grow before GPTQ reaches it. Many bits of scale can spare room for that.
+    room = 1 + 2**fmt.scale_bits / 1024 if fmt.scale_bits else 1
+    q = choose_scales(room * rows, fmt, layout, mean_squares=None)
+    given = block_units(q, group_count(fmt, depth)) if fmt.scale_bits else decoded_grid(q, depth)
+    levels, grid = gptq_levels(rows, *given, inputs, fmt, outputs, span)
+    q = dataclasses.replace(q, codes=pack(with_whole_rows(levels), element_of(fmt)))
+    if fmt.scale_bits:
+        return with_grid(q, *grid)
+    scales, offsets = jax.tree.map(
+        lambda a, like: a.astype(like.dtype), grid, (q.scales, q.offsets)
+    )
+    return dataclasses.replace(q, scales=scales, offsets=offsets)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxquant.formats.format import Format, group_length
 from jaxquant.formats.levels import nearest_levels, to_weights
+from jaxquant.rounding.refit import refitted
 
 _BLOCK = 64  # Inputs whose errors reach the rest in one matrix product.
 # Channels are rounded in this many turns. Errors are fed back only from one turn to later ones.
@@ -30,6 +31,11 @@ class Factor(NamedTuple):
     upper: Any
 
 
+class Levels(NamedTuple):
+    values: jax.Array  # `[channels, depth]`
+    grid: Any  # If they were refitted, the float32 scales and offsets, as `[channels, groups]`.
+
+
 def gptq_levels(
     rows: jax.Array,
     scales: jax.Array,
@@ -37,7 +43,8 @@ def gptq_levels(
     inputs: Factor,
     fmt: Format,
     outputs: Factor | None = None,
-) -> jax.Array:
+    span: int = 1,
+) -> Levels:
     """The levels of `rows[channels, depth]`, chosen greedily to minimize `trace(E H E^T G)`.
 
     `E` is the rounding error, and `G` is the identity unless `outputs` gives it.
@@ -47,20 +54,30 @@ def gptq_levels(
       inputs: of `H`, the inputs' second moments.
       outputs: of `G`, those of the gradients of the products, for runs of consecutive channels, as
         `[runs, length, length]`. `CHANNEL_TURNS` divides the length, and the last run is padded.
+      span: that of the order of `inputs`. If it is over 1, the scales and offsets are only what
+        `refitted` is given.
     """
     order, factor = inputs
     feedback = jnp.tril((factor / jnp.diagonal(factor)[None]).T, -1)
-    round_rows = functools.partial(_round_rows, order=order, feedback=feedback, fmt=fmt)
+    left = jnp.square(jnp.diagonal(factor))
+    round_rows = functools.partial(
+        _round_rows, order=order, feedback=feedback, left=left / left.max(), fmt=fmt, span=span
+    )
     rows = rows.astype(jnp.float32)
     if outputs is None:
         return round_rows(rows, scales, offsets)[0]
     return _round_in_turns(round_rows, rows, (scales, offsets), outputs)
 
 
-def ordered_cholesky(moments: jax.Array) -> Factor:
-    """`moments` must be positive definite."""
+def ordered_cholesky(moments: jax.Array, span: int = 1) -> Factor:
+    """`moments` must be positive definite. The order keeps each `span` neighbours together."""
     # GPTQ's "act-order": the largest input goes first, while most weights can absorb its error.
     order = jnp.argsort(-jnp.diagonal(moments))
+    if span > 1:
+        spans = jnp.diagonal(moments).reshape(-1, span)
+        order = (jnp.argsort(-spans) + span * jnp.arange(len(spans))[:, None])[
+            jnp.argsort(-spans.sum(1))
+        ].ravel()
     backward = order[::-1]
     # Moments are symmetric, and LAPACK takes the transpose without a copy.
     lower = lax.linalg.cholesky(moments[backward][:, backward].T, symmetrize_input=False)
@@ -74,32 +91,32 @@ def solve(moments: Factor, rows: jax.Array) -> jax.Array:
 
 
 def _round_in_turns(
-    round_rows: Callable[..., tuple[jax.Array, jax.Array]],
+    round_rows: Callable[..., tuple[Levels, jax.Array]],
     rows: jax.Array,
     grids: tuple[jax.Array, jax.Array | None],
     outputs: Factor,
-) -> jax.Array:
+) -> Levels:
     """Each turn rounds the next few channels of every run, after feeding back earlier errors."""
     order, factors = outputs.order, outputs.upper.astype(jnp.float32)
     runs, length = order.shape
     width, depth = length // CHANNEL_TURNS, rows.shape[1]
     channels = order + length * jnp.arange(runs)[:, None]
 
-    def take_turn(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def take_turn(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, Levels]:
         take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
         own = take(channels, axis=1).ravel()
         weights, own_grids = jax.tree.map(lambda a: a.at[own].get(mode="clip"), (rows, grids))
         columns = take(factors, axis=2)
         feedback = jax.scipy.linalg.solve_triangular(take(columns, axis=1), columns.mT, trans="T")
         change = dot(feedback, errors).reshape(-1, depth)
-        levels, remaining = round_rows(weights + change, *own_grids)
+        rounded, remaining = round_rows(weights + change, *own_grids)
         own_errors = (remaining - change).reshape(runs, width, depth)
-        return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 1), levels
+        return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 1), rounded
 
     errors = jnp.zeros_like(rows, shape=(runs, length, depth))
-    _, levels = lax.scan(take_turn, errors, jnp.arange(0, length, width))
+    _, rounded = lax.scan(take_turn, errors, jnp.arange(0, length, width))
     visited = channels.reshape(runs, CHANNEL_TURNS, width).swapaxes(0, 1).ravel()
-    return lax.collapse(levels, 0, 2)[jnp.argsort(visited)[: len(rows)]]
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[jnp.argsort(visited)[: len(rows)]], rounded)
 
 
 def _round_rows(
@@ -108,22 +125,33 @@ def _round_rows(
     offsets: jax.Array | None,
     order: jax.Array,
     feedback: jax.Array,
+    left: jax.Array,
     fmt: Format,
-) -> tuple[jax.Array, jax.Array]:
-    """The levels, and the errors `weight - rounded weight`.
+    span: int,
+) -> tuple[Levels, jax.Array]:
+    """Also returns the errors `weight - rounded weight`.
 
-    Row `i` of `feedback` weighs the errors before the `i`-th input in `order`.
+    Row `i` of `feedback` weighs the errors before the `i`-th input in `order`, and `left[i]` is
+    what that input's own squared error costs once later ones have made up for it.
     """
-    depth = rows.shape[1]
-    group, padding = group_length(fmt, depth), -depth % _BLOCK
+    depth, block = rows.shape[1], _BLOCK if span == 1 else span
+    group, padding = group_length(fmt, depth), -depth % block
     feedback = jnp.pad(feedback, (0, padding))
     visited = jnp.pad(order, (0, padding))
     columns, by_group = rows.T, jax.tree.map(jnp.transpose, (scales, offsets))
 
-    def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=_BLOCK)
-        weights, coefficients = columns[take(visited)], take(feedback)
-        grids = jax.tree.map(lambda a: a[take(visited) // group], by_group)
+    def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=block)
+        inputs, coefficients = take(visited), take(feedback)
+        weights = columns[inputs]
+        targets = weights + dot(coefficients, errors)
+        if span == 1:
+            chosen, grids = None, jax.tree.map(lambda a: a[inputs // group], by_group)
+        else:
+            in_groups = jnp.argsort(inputs).reshape(-1, group)
+            given = jax.tree.map(lambda a: a[inputs[in_groups[:, 0]] // group], by_group)
+            chosen = refitted(targets[in_groups], take(left)[in_groups, None], given, fmt)
+            grids = jax.tree.map(lambda a: a[inputs % span // group], chosen)
 
         def round_column(recent: jax.Array, column: Any) -> tuple[jax.Array, jax.Array]:
             i, weight, target, coefficients, (scale, offset) = column
@@ -133,12 +161,12 @@ def _round_rows(
             error = jnp.where(jnp.isfinite(error), error, 0)
             return recent.at[i].set(error), levels.astype(jnp.uint8)
 
-        targets = weights + dot(coefficients, errors)
-        each = jnp.arange(_BLOCK), weights, targets, take(coefficients, axis=1), grids
+        each = jnp.arange(block), weights, targets, take(coefficients, axis=1), grids
         recent, levels = lax.scan(round_column, jnp.zeros_like(weights), each)
-        return lax.dynamic_update_slice_in_dim(errors, recent, start, 0), levels
+        return lax.dynamic_update_slice_in_dim(errors, recent, start, 0), (levels, chosen)
 
     errors = jnp.zeros_like(rows, shape=(depth + padding, len(rows)))
-    errors, levels = lax.scan(round_block, errors, jnp.arange(0, depth, _BLOCK))
+    errors, (levels, chosen) = lax.scan(round_block, errors, jnp.arange(0, depth, block))
+    grid = jax.tree.map(lambda a: lax.collapse(a[jnp.argsort(order[::span])], 0, 2).T, chosen)
     places = jnp.argsort(order)
-    return lax.collapse(levels, 0, 2)[places].T.astype(jnp.int32), errors[places].T
+    return Levels(lax.collapse(levels, 0, 2)[places].T.astype(jnp.int32), grid), errors[places].T

@@ -50,7 +50,7 @@ def test_the_levels_are_those_of_the_published_algorithm(correlated, normal):
         rest -= np.outer(rest[:, k] - want[:, k] * scale, inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     w, scales, moments = (jnp.float32(a) for a in (w, scales, moments))
-    levels = gptq_levels(w, scales, None, ordered_cholesky(moments), Format("int4"))
+    levels = gptq_levels(w, scales, None, ordered_cholesky(moments), Format("int4")).values
     np.testing.assert_array_equal(levels - 8, want)
 
 
@@ -74,7 +74,7 @@ def test_channels_make_up_for_one_another_as_gptq_does_on_the_kronecker_product(
         want.append(np.round(rest).reshape(run.shape))
     w, inputs, outputs = (jnp.float32(np.array(a)) for a in (w, inputs, outputs))
     inputs, outputs = ordered_cholesky(inputs), jax.vmap(ordered_cholesky)(outputs)
-    levels = gptq_levels(w, jnp.full((13, 1), 0.4), None, inputs, Format("int4"), outputs)
+    levels = gptq_levels(w, jnp.full((13, 1), 0.4), None, inputs, Format("int4"), outputs).values
     np.testing.assert_array_equal(levels - 8, np.concatenate(want))
 
 

@@ -5,6 +5,7 @@ import gc
 import tracemalloc
 import weakref
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -180,6 +181,17 @@ def test_copies_in_a_file_are_tied_as_in_like_only_if_equal(second, nnx, round_t
 def test_a_committed_file_with_a_shared_node():
     got = io.load(DATA / "version3" / "shared.safetensors")
     assert_identical(got, {"a": {"value": jnp.arange(3)}, "b": [{"value": jnp.arange(3)}]})
+
+
+def test_a_committed_file_with_integer_scales(tmp_path):
+    """It holds the Q4_K and the Q6_K tensor of mixed.gguf, which the gguf package decodes here."""
+    got = io.load(DATA / "version4" / "integer_scales.safetensors")
+    tensors = {t.tensor_type.name: t for t in gguf.GGUFReader(DATA / "mixed.gguf").tensors}
+    for kind in ("Q4_K", "Q6_K"):
+        want = gguf.quants.dequantize(tensors[kind].data, tensors[kind].tensor_type)
+        np.testing.assert_array_equal(jq.dequantize(got[kind]), want)
+    io.save(path := tmp_path / "again.safetensors", got)
+    assert b'\\"version\\":4' in path.read_bytes()
 
 
 def test_three_steps_save_load_and_three_more_are_six_steps(round_trip, normal):
