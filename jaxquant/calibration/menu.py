@@ -88,3 +88,4 @@ class Choices(NamedTuple):
     menu_of: Callable[[str, Any], Menu]
     shared: Sequence[Collection[str]] = ()  # Sets of paths, whose weights must have one format.
     nbytes_in: Callable[[Format | None, WeightLeaf], int] = nbytes_in
+    slow: Collection[Format] = ()  # They are left out where they gain little.

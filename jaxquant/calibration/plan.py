@@ -2,7 +2,7 @@
 
 import heapq
 import statistics
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from jaxquant.calibration.costs import Costs
 from jaxquant.calibration.menu import LAST_RESORT
 from jaxquant.calibration.reach import Reach
 from jaxquant.formats.format import Format, element_of
+
+_LEAST_GAIN_OF_SLOW = 1.05  # Slow formats are used if the distance grows by more without them.
 
 Plan = dict[str, Format | None]  # By each weight's path. None leaves it in float.
 
@@ -47,9 +49,12 @@ def least_bytes(options: Mapping[str, Sequence[Option]], shared: Iterable[Collec
 
 
 def choose(
-    options: Mapping[str, Sequence[Option]], budget: int, shared: Iterable[Collection[str]] = ()
+    options: Mapping[str, Sequence[Option]],
+    budget: int,
+    shared: Iterable[Collection[str]] = (),
+    slow: Collection[Format] = (),
 ) -> Plan:
-    """The weights of each set in `shared` get one format."""
+    """The weights of each set in `shared` get one format. `slow` formats must earn their place."""
     joined = _joined(options, shared)
     menus = list(joined.values())
     # What calibration did not see cannot be ruled out. So a budget that has room for 8 bits
@@ -58,11 +63,25 @@ def choose(
         lambda fmt: fmt is None or element_of(fmt).bits >= 8,
         lambda fmt: fmt != LAST_RESORT,
     ):
-        narrowed = [[option for option in own if is_kept(option.format)] for own in menus]
-        if all(narrowed) and _least_bytes(narrowed) <= budget:
-            menus = narrowed
+        menus = _narrowed(menus, is_kept, budget)
     chosen = _knapsack(menus, budget)
+    if slow:
+        fast = _knapsack(_narrowed(menus, lambda fmt: fmt not in slow, budget), budget)
+        if _distance(fast) <= _LEAST_GAIN_OF_SLOW * _distance(chosen):
+            chosen = fast
     return {path: own.format for paths, own in zip(joined, chosen, strict=True) for path in paths}
+
+
+def _narrowed(
+    menus: list[list[Option]], is_kept: Callable[[Format | None], bool], budget: int
+) -> list[list[Option]]:
+    """With only the formats that are kept, if the budget can be met with those."""
+    narrowed = [[option for option in own if is_kept(option.format)] for own in menus]
+    return narrowed if all(narrowed) and _least_bytes(narrowed) <= budget else menus
+
+
+def _distance(chosen: Iterable[Option]) -> float:
+    return sum(option.distance for option in chosen)
 
 
 def _joined(

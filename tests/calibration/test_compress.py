@@ -11,6 +11,7 @@ from jax import lax
 import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
+from jaxquant.calibration import plan
 from jaxquant.calibration.compress import Budget, compressing
 from jaxquant.calibration.discovery import Use
 from jaxquant.calibration.matrices import WeightLeaf
@@ -275,6 +276,13 @@ def test_a_writer_can_have_weights_share_a_format(layers, inputs):
     assert widths([["0", "2"]]) == [4, 8, 4]
     assert widths([["1", "2"]]) == [4, 8, 8]
     assert widths([["0", "1"], ["1", "2"]]) == [4, 4, 4]
+
+
+@pytest.mark.parametrize(("distance", "is_used"), [(0.96, False), (0.94, True)])
+def test_a_slow_format_must_gain_five_percent(distance, is_used):
+    fast, slow = jq.Format("int4"), jq.Format("nf4")
+    options = {"w": [plan.Option(fast, 8, 1.0), plan.Option(slow, 8, distance)]}
+    assert plan.choose(options, 8, slow=[slow]) == {"w": slow if is_used else fast}
 
 
 def test_a_generator_may_refill_one_buffer(layers, inputs):

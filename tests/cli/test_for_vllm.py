@@ -112,9 +112,9 @@ def test_a_budget_that_it_cannot_meet_is_refused(floats, output, run):
 def test_calibration_mixes_only_what_vllm_takes(tmp_path, output, run):
     source = real_shapes.write("qwen3_moe, stacked", tmp_path / "floats", "bfloat16")
     assert "for vLLM and transformers" in run(
-        "quantize", source, output, "--for", "vllm", "--size", "670kB"
+        "quantize", source, output, "--for", "vllm", "--size", "540kB"
     )
-    assert bytes_on_disk(output) <= 670_000
+    assert bytes_on_disk(output) <= 540_000
     formats = {
         n: w.format for n, w in jq.llm.load(output).params.items() if isinstance(w, jq.QArray)
     }

@@ -1,14 +1,12 @@
 """Random models of each architecture, with tokenizers that are built as their makers' are."""
 
-import collections
 import functools
-import itertools
 import json
+import random
 
 import numpy as np
 import safetensors.numpy
 
-from jaxquant.llm import text
 from tests.llm import architectures, tiny_model
 from tests.llm.tiny_chat_model import added_token
 
@@ -169,7 +167,7 @@ def tokenizer_json(name):
 @functools.cache
 def _vocabulary(is_bytes):
     """Its merges cross the edges of words, so that a wrong way to cut words changes the tokens."""
-    sample = 2 * AWKWARD.replace("<s", "") + text.SAMPLE
+    sample = AWKWARD.replace("<s", "")
     if is_bytes:
         shown = [i for i in range(33, 256) if not 127 <= i <= 160 and i != 173]
         hidden = [i for i in range(256) if i not in shown]
@@ -178,16 +176,15 @@ def _vocabulary(is_bytes):
     else:
         pieces = [letter for letter in sample.replace(" ", "▁") if letter < "\u3000"]
         tokens = [*(f"<0x{i:02X}>" for i in range(256)), *sorted(set(pieces))]
-    merges = []
-    while len(tokens) < VOCABULARY - 20:
-        counts = collections.Counter(itertools.pairwise(pieces))
-        pair = next(p for p, _ in counts.most_common() if "".join(p) not in tokens)
-        merges.append(list(pair))
-        tokens.append("".join(pair))
-        joined = []
-        for piece in pieces:
-            joined += [joined.pop() + piece] if (*joined[-1:], piece) == pair else [piece]
-        pieces = joined
+    # Each run of two to four letters becomes a token, until the vocabulary is full.
+    merges, rng = [], random.Random(0)
+    for length in (2, 3, 4):
+        runs = [pieces[i : i + length] for i in range(len(pieces) - length)]
+        for *start, last in rng.sample(runs, len(runs)):
+            pair = ["".join(start), last]
+            if pair[0] in tokens and "".join(pair) not in tokens and len(tokens) < VOCABULARY - 20:
+                merges.append(pair)
+                tokens.append("".join(pair))
     if not is_bytes:  # SentencePiece makes a token of any two neighbours that spell it.
         known, made = set(tokens), map("".join, merges)
         splits = ([token[:cut], token[cut:]] for token in made for cut in range(1, len(token)))

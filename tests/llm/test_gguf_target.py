@@ -14,6 +14,7 @@ import jaxquant as jq
 from harness.reference import assert_close, decode
 from jaxquant import cli
 from jaxquant.io.gguf.blocks import BLOCK_TYPES
+from jaxquant.llm import text
 from jaxquant.llm.targets.gguf import TYPES, GgufFile
 from tests.llm import architectures, real_shapes, tiny_model
 from tests.llm.real_shapes import AWKWARD, MODELS, TOKENIZERS
@@ -77,6 +78,14 @@ def test_packing_changes_no_value_of_any_type(tmp_path):
 def test_a_pre_tokenizer_gets_its_name(pre, tmp_path):
     path = write_floats(real_shapes.write("llama", tmp_path, tokenizer=pre))
     assert jq.io.gguf_metadata(path)["tokenizer.ggml.pre"] == pre
+
+
+def test_the_awkward_text_tells_the_pre_tokenizers_apart(tmp_path):
+    def tokens(pre):
+        tokenizer = text.load_tokenizer(tmp_path, real_shapes.tokenizer_json(pre))
+        return tuple(tokenizer.encode(AWKWARD, add_special_tokens=False).ids)
+
+    assert len(set(map(tokens, ["gpt-2", "smollm", "dbrx", "qwen2", "gpt-4o", "tekken"]))) == 6
 
 
 def test_every_end_token_is_named(tmp_path):

@@ -27,6 +27,8 @@ from jaxquant.llm.settings import text_settings
 from jaxquant.llm.targets import gguf_settings, gguf_tokenizer, with_separate_experts
 
 TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+# With AVX2, llama.cpp takes 1.45 times as long for it as for IQ4_NL, which is only 6% larger.
+_SLOW_FORMAT = BLOCK_TYPES["IQ4_XS"].format
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
@@ -38,7 +40,7 @@ class GgufFile:
         self._kind = architecture_for(settings["model_type"])
         self._sources = self._sources_by_tensor()
         self._stored_as = {name: stored for stored, own in self._sources.items() for name in own}
-        self.choices = Choices(self._menu_of, self._stacks())
+        self.choices = Choices(self._menu_of, self._stacks(), slow=[_SLOW_FORMAT])
         shapes = {stored: self._shape(stored) for stored in self._sources}
         with naming(f"Cannot write {model.path} as GGUF"):
             self._described = gguf_settings.describe(
