@@ -1,7 +1,7 @@
 """Runs the benchmarks, and prints their tables as docs/benchmarks.md has them."""
 
 import argparse
-import importlib
+import importlib.util
 import os
 import pathlib
 import platform
@@ -33,6 +33,9 @@ PARTS = {
     "compress": ("held_out", "peers", "plot"),
     "compress_large": ("held_out", "large_peers"),
     "compress_size": (),
+    "gguf_files": ("held_out",),
+    "gguf_files_large": ("held_out",),
+    "vllm_folder": ("held_out",),
     "compress_models": ("text", "held_out", "images", "speech"),
 }
 
@@ -61,6 +64,8 @@ for part in [options.only] if options.only else PARTS:
     values = vars(options) | {"plot": options.plot or pathlib.Path("build", f"{part}.png")}
     missing = [name for name in PARTS[part] if not values[name] and name != "gguf"]
     needs = " and ".join(f"--{name.replace('_', '-')}" for name in missing)
+    if part == "vllm_folder" and not importlib.util.find_spec("compressed_tensors"):
+        needs = "the extra test-transformers, in an environment of its own"
     if needs and options.only:
         parser.error(f"{part} needs {needs}")
     print()

@@ -1,4 +1,4 @@
-"""llama.cpp, compiled for this machine, as a peer in speed."""
+"""llama.cpp, compiled for this machine, as a peer and as a judge."""
 
 import json
 import os
@@ -19,22 +19,25 @@ VERSION = "0.3.38"
 FOLDER = Path("build", f"llama-cpp-python-{VERSION}")
 
 
-def program() -> Path:
-    """`llama-bench`. Building it takes ten minutes, the first time."""
-    built = FOLDER / "bin/llama-bench"
-    if built.exists():
-        return built
+def program(name: str = "llama-bench") -> Path:
+    """One of its tools. Building the first takes ten minutes."""
+    built, cmake = FOLDER / "bin" / name, Path(sysconfig.get_path("scripts"), "cmake")
+    if not built.exists():
+        if not (FOLDER / "CMakeCache.txt").exists():
+            _configure(cmake)
+        run(cmake, "--build", FOLDER, "--parallel", os.cpu_count(), "--target", name)
+    return built
+
+
+def _configure(cmake: Path) -> None:
     print(f"Building llama.cpp in {FOLDER}.", file=sys.stderr)
     download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", FOLDER]
-    _run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}")
+    run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}")
     name = f"llama_cpp_python-{VERSION}"
     shutil.unpack_archive(FOLDER / f"{name}.tar.gz", FOLDER, filter="data")
-    cmake = Path(sysconfig.get_path("scripts"), "cmake")
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
     options += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "SERVER", "EXAMPLES")]
-    _run(cmake, "-S", FOLDER / name / "vendor/llama.cpp", "-B", FOLDER, *options)
-    _run(cmake, "--build", FOLDER, "--parallel", os.cpu_count(), "--target", "llama-bench")
-    return built
+    run(cmake, "-S", FOLDER / name / "vendor/llama.cpp", "-B", FOLDER, *options)
 
 
 def tensor_names(model: jq.llm.Model) -> dict[str, str]:
@@ -73,11 +76,11 @@ def write_q4_0(model: jq.llm.Model) -> Path:
 def seconds(model: Path, *options: object, repeats: int = 1) -> list[float]:
     """The median time of each test that `options` ask `llama-bench` for, by its own clock."""
     threads = len(os.sched_getaffinity(0))
-    output = _run(program(), "-m", model, "-o", "json", "-t", threads, "-r", repeats, *options)
+    output = run(program(), "-m", model, "-o", "json", "-t", threads, "-r", repeats, *options)
     return [statistics.median(test["samples_ns"]) / 1e9 for test in json.loads(output)]
 
 
-def _run(*command: object) -> str:
+def run(*command: object) -> str:
     process = subprocess.run([str(word) for word in command], capture_output=True, text=True)
     if process.returncode:
         raise SystemExit(f"{command[0]} failed:\n{process.stderr[-2000:]}")

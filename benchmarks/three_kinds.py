@@ -1,6 +1,7 @@
 """Scores a language model's KL on prose, code and chat that no calibration has seen."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,24 @@ import jaxquant as jq
 from benchmarks import conversations
 from jaxquant.calibration.differences import Batch, Differences
 from jaxquant.llm import calibration_text, documents, text
+from jaxquant.llm.documents import Document
 
 KINDS = ("Prose", "Code", "Chat")
+
+
+def windows_of_each_kind(model: jq.llm.Model, prose: Path, count: int) -> list[np.ndarray]:
+    chats = documents.read(conversations.file())
+    return [
+        text.windows(model.tokenizer, prose)[:count],
+        text.spread(text.windows(model.tokenizer, Path(argparse.__file__)), count),
+        calibration_text.windows_of(model, chats, text.WINDOW)[:count],
+    ]
+
+
+def chat_text(model: jq.llm.Model, chats: Sequence[Document]) -> str:
+    """For a program that takes only text. A base model gets each role's name before its words."""
+    windows = calibration_text.windows_of(model, chats, text.WINDOW)
+    return model.tokenizer.decode(windows.ravel().tolist(), skip_special_tokens=False)
 
 
 class Scorer:
@@ -20,13 +37,7 @@ class Scorer:
 
     def __init__(self, model: jq.llm.Model, prose: Path, count: int) -> None:
         """It takes `count` windows of each kind."""
-        self._model, tokenizer = model, model.tokenizer
-        chats = documents.read(conversations.file())
-        self._windows = (
-            text.windows(tokenizer, prose)[:count],
-            text.spread(text.windows(tokenizer, Path(argparse.__file__)), count),
-            calibration_text.windows_of(model, chats, text.WINDOW)[:count],
-        )
+        self._model, self._windows = model, windows_of_each_kind(model, prose, count)
         self._expected = [self._logits(model.params, own, None) for own in self._windows]
 
     def _logits(self, params: Any, windows: np.ndarray, compute: Any) -> list[jax.Array]:

@@ -89,3 +89,6 @@ class Choices(NamedTuple):
     shared: Sequence[Collection[str]] = ()  # Sets of paths, whose weights must have one format.
     nbytes_in: Callable[[Format | None, WeightLeaf], int] = nbytes_in
     slow: Collection[Format] = ()  # They are left out where they gain little.
+    # Whether a matrix that is too small for its scales may round to zeros. A model can have dead
+    # experts, and another program's file has no wider scales to offer them.
+    allows_underflow: bool = False

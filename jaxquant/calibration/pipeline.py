@@ -88,10 +88,10 @@ class Calibration(contextlib.ExitStack):
     def was_used(self, leaf: WeightLeaf) -> bool:
         return any(matrix in self._measured.reach for matrix in self._matrices.ids_of(leaf))
 
-    def round(self, plan: Plan) -> None:
+    def round(self, plan: Plan, allows_underflow: bool = False) -> None:
         self.plan = plan
         self._name = f"rounded-{workdir.fingerprint(list(plan.items()), self._devices)}"
-        self._rounded = Rounded(plan, self._matrices, self._store(self._name))
+        self._rounded = Rounded(plan, self._matrices, self._store(self._name), allows_underflow)
         with self._devices.active():
             round_in_order(
                 self._runs, self._measured, self._measures, self._rounded, self._uses_gptq

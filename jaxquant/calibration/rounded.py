@@ -21,8 +21,15 @@ Leaves = dict[str, Stored]  # Of the `QArray` of one matrix, by their fields.
 
 
 class Rounded:
-    def __init__(self, plan: Mapping[str, Format | None], matrices: Matrices, store: Store) -> None:
+    def __init__(
+        self,
+        plan: Mapping[str, Format | None],
+        matrices: Matrices,
+        store: Store,
+        allows_underflow: bool,
+    ) -> None:
         self._plan, self.matrices, self.store = plan, matrices, store
+        self._allows_underflow = allows_underflow
         self.formats = {
             matrix: fmt
             for leaf in matrices.leaves
@@ -32,7 +39,7 @@ class Rounded:
         self.done: dict[int, Leaves] = {}
 
     def add(self, matrix: int, rows: jax.Array, q: QArray) -> None:
-        check_scales_fit(repr(self.matrices.leaf_of(matrix).path), rows, q)
+        check_scales_fit(repr(self.matrices.leaf_of(matrix).path), rows, q, self._allows_underflow)
         fields = {name: a for name in _FIELDS if (a := getattr(q, name, None)) is not None}
         self.done[matrix] = self.store.put_tree(fields)
 

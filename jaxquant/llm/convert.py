@@ -82,9 +82,7 @@ def quantize(
             raise ValueError(
                 f"{checkpoint.path} cannot be written for vLLM as {fmt}: {why_not_vllm}."
             )
-        # vLLM has one global scale for the matrices that it joins.
-        joined = vllm_limits.fused_sets(sorted(chosen)) if fmt.scale_dtype == E4M3 else []
-        joined_with = {name: tuple(own) for own in joined for name in own}
+        joined_with = _sharing_a_global_scale(weights, chosen) if fmt.scale_dtype == E4M3 else {}
 
         @functools.lru_cache(maxsize=1)
         def read_together(own: tuple[str, ...]) -> dict[str, QArray]:
@@ -219,6 +217,19 @@ def _read_quantized(w: Unread, fmt: Format, method: streaming.Method) -> QArray:
     if not has_byte_scales(fmt):
         fmt = dataclasses.replace(fmt, scale_dtype=w.dtype)
     return streaming.read_quantized(w, fmt, method, may_widen=True)
+
+
+def _sharing_a_global_scale(
+    weights: dict[str, Unread], chosen: set[str]
+) -> dict[str, tuple[str, ...]]:
+    """For each matrix that vLLM joins with others, all of them. It gives them one global scale."""
+    return {
+        name: tuple(own)
+        for own in vllm_limits.fused_sets(sorted(chosen))
+        # Cross-attention may have keys of another width, and those cannot be joined.
+        if len({(weights[name].shape[1], weights[name].dtype) for name in own}) == 1
+        for name in own
+    }
 
 
 def _read_together(

@@ -72,12 +72,9 @@ def gptq_levels(
 def ordered_cholesky(moments: jax.Array, span: int = 1) -> Factor:
     """`moments` must be positive definite. The order keeps each `span` neighbours together."""
     # GPTQ's "act-order": the largest input goes first, while most weights can absorb its error.
-    order = jnp.argsort(-jnp.diagonal(moments))
-    if span > 1:
-        spans = jnp.diagonal(moments).reshape(-1, span)
-        order = (jnp.argsort(-spans) + span * jnp.arange(len(spans))[:, None])[
-            jnp.argsort(-spans.sum(1))
-        ].ravel()
+    spans = jnp.diagonal(moments).reshape(-1, span)
+    within = jnp.argsort(-spans) + span * jnp.arange(len(spans))[:, None]
+    order = within[jnp.argsort(-spans.sum(1))].ravel()
     backward = order[::-1]
     # Moments are symmetric, and LAPACK takes the transpose without a copy.
     lower = lax.linalg.cholesky(moments[backward][:, backward].T, symmetrize_input=False)

@@ -128,13 +128,16 @@ def _robust_centre(scales: jax.Array) -> jax.Array:
     return jnp.nan_to_num(jnp.nanmean(relative, axis=-1, keepdims=True) * typical)
 
 
-def check_scales_fit(name: str, w: jax.typing.ArrayLike, q: QArray) -> None:
+def check_scales_fit(
+    name: str, w: jax.typing.ArrayLike, q: QArray, allows_underflow: bool = False
+) -> None:
     """Raises if the scales of `w` overflowed or underflowed in `q`. Tracers cannot be checked."""
     fmt = q.format
     is_traced = any(isinstance(a, jax.core.Tracer) for a in (w, q.scales))
     if fmt.scale_dtype not in (jnp.float16, E4M3) or is_traced or not q.size:
         return
-    overflows, underflows = _overflow_and_underflow(in_device_memory(jnp.asarray(w)), q)
+    overflows, underflows = map(bool, _overflow_and_underflow(in_device_memory(jnp.asarray(w)), q))
+    underflows = underflows and not allows_underflow
     if overflows:
         problem = "too large for scales of float16, which end at 65504"
     elif underflows and fmt.scale_dtype == E4M3:

@@ -11,7 +11,7 @@ import jaxquant as jq
 from harness.reference import decode, relative_error
 from jaxquant.io.huggingface.vllm_limits import why_not_vllm
 from tests.cli.test_calibrate import bytes_on_disk
-from tests.cli.test_quantize import change_tensors
+from tests.cli.test_quantize import change_tensors, write_tensors
 from tests.llm import real_shapes
 
 FUSED = ("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")
@@ -89,6 +89,19 @@ def uneven(floats):
 def test_joined_nvfp4_layers_share_their_global_scale(floats, uneven, output, run):
     run("quantize", floats, output, "--format", "nvfp4")
     assert_vllm_reads_the_weights(output, uneven, 0.11)
+
+
+def test_nvfp4_layers_that_cannot_be_joined_are_still_written(tmp_path, output, run, normal):
+    tensors = {"a.q_proj.weight": normal(8, 32), "a.k_proj.weight": normal(8, 64)}
+    run(
+        "quantize",
+        write_tensors(tmp_path / "in", tensors, model_type="llama"),
+        output,
+        "--format",
+        "nvfp4",
+    )
+    for name, q in jq.io.load_pretrained(output).items():
+        assert relative_error(decode(q), tensors[name]) < 0.12
 
 
 def test_save_pretrained_gives_them_one_too(floats, uneven, output):

@@ -16,6 +16,7 @@ from jaxquant import cli
 from jaxquant.io.gguf.blocks import BLOCK_TYPES
 from jaxquant.llm import text
 from jaxquant.llm.targets.gguf import TYPES, GgufFile
+from tests.cli.test_quantize import change_tensors
 from tests.llm import architectures, real_shapes, tiny_model
 from tests.llm.real_shapes import AWKWARD, MODELS, TOKENIZERS
 
@@ -123,6 +124,26 @@ def test_a_folder_made_from_a_file_keeps_what_the_file_had(tmp_path):
     before, after = map(jq.io.gguf_metadata, (first, write_floats(folder)))
     assert after == before
     assert after["tokenizer.ggml.pre"] == "deepseek-r1-qwen"
+
+
+def test_a_file_made_from_a_file_has_the_same_keys(tmp_path):
+    first = write_floats(real_shapes.write("gemma3", tmp_path))
+    file = GgufFile(jq.llm.load(first), second := tmp_path / "second.gguf", "tiny")
+    file.write_weights({}, file.model.params.__getitem__)
+    assert jq.io.gguf_metadata(second) == jq.io.gguf_metadata(first)
+
+
+def test_it_leaves_out_a_vision_tower(tmp_path):
+    def nested(tensors):
+        tower = {"vision_tower.patches.weight": np.ones((8, 64), np.float32)}
+        return tower | {f"language_model.{name}": w for name, w in tensors.items()}
+
+    plain = write_floats(real_shapes.write("gemma3", tmp_path)).read_bytes()
+    change_tensors(tmp_path, nested)
+    edit_json(
+        tmp_path / "config.json", lambda c: c.update(text_config=dict(c), model_type="gemma3")
+    )
+    assert write_floats(tmp_path).read_bytes() == plain
 
 
 def refusal(folder, output, *options):

@@ -12,6 +12,7 @@ import pytest
 import jaxquant as jq
 from harness.reference import assert_close, relative_error
 from jaxquant import cli
+from tests.cli.test_quantize import change_tensors
 from tests.llm import real_shapes
 from tests.llm.real_shapes import AWKWARD, MODELS, TOKENIZERS
 from tests.llm.test_gguf_target import write_every_type, write_floats
@@ -89,6 +90,13 @@ def test_it_decodes_every_type_as_we_do(tmp_path):
 )
 def test_it_runs_what_the_command_writes(name, sizes, kilobytes, tmp_path, capsys):
     source = real_shapes.write(name, tmp_path / "floats", "bfloat16", **sizes)
+    dead = "layers.1.mlp.experts.down_proj", "layers.1.mlp.down_proj"  # Float16 cannot scale them.
+    change_tensors(
+        source,
+        lambda t: {
+            n: w * w.dtype.type(1e-9 if any(map(n.count, dead)) else 1) for n, w in t.items()
+        },
+    )
     path, options = tmp_path / "new/small.gguf", ["--workdir", str(tmp_path / "work")]
     cli.main(["quantize", str(source), str(path), "--size", f"{kilobytes}kB", *options])
     assert re.search("It is a GGUF file.*KL divergence", capsys.readouterr().out, re.DOTALL)

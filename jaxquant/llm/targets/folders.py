@@ -93,7 +93,9 @@ class VllmFolder(OwnFolder):
             for name, kind in names.weight_kinds(shapes).items()
             if kind == "linear" and name.startswith(model.architecture.prefix)
         }
-        self.choices = Choices(self._menu_of, self._shared(), _nbytes_in_file)
+        self.choices = Choices(
+            self._menu_of, self._shared(), _nbytes_in_file, allows_underflow=True
+        )
         sample = dict.fromkeys(self._linear, Format("int8", group_size="channel"))
         if reason := why_not_compressed_tensors(self._types(sample), model.config):
             raise ValueError(f"{model.path} cannot be written for vLLM: {reason}.")

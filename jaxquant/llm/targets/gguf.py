@@ -40,7 +40,9 @@ class GgufFile:
         self._kind = architecture_for(settings["model_type"])
         self._sources = self._sources_by_tensor()
         self._stored_as = {name: stored for stored, own in self._sources.items() for name in own}
-        self.choices = Choices(self._menu_of, self._stacks(), slow=[_SLOW_FORMAT])
+        self.choices = Choices(
+            self._menu_of, self._stacks(), slow=[_SLOW_FORMAT], allows_underflow=True
+        )
         shapes = {stored: self._shape(stored) for stored in self._sources}
         with naming(f"Cannot write {model.path} as GGUF"):
             self._described = gguf_settings.describe(
