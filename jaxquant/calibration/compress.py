@@ -165,7 +165,12 @@ def _check_distance(distance: Distance, traced: Traced) -> None:
 def _sizes(leaf: WeightLeaf, menu: Menu, budget: Budget, choices: Choices) -> list[Option]:
     """Under `max_bytes` a tied weight counts in each place, as it does in a file."""
     copies = 1 if budget.max_bytes is None else len(leaf.places)
-    return [Option(fmt, copies * choices.nbytes_in(fmt, leaf)) for fmt in menu]
+    return [
+        Option(
+            fmt, copies * choices.nbytes_in(fmt, leaf), time=leaf.values.size * choices.time_of(fmt)
+        )
+        for fmt in menu
+    ]
 
 
 def _bytes_for_weights(

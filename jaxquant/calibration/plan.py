@@ -12,8 +12,6 @@ from jaxquant.calibration.menu import LAST_RESORT
 from jaxquant.calibration.reach import Reach
 from jaxquant.formats.format import Format, element_of
 
-_LEAST_GAIN_OF_SLOW = 1.05  # Slow formats are used if the distance grows by more without them.
-
 Plan = dict[str, Format | None]  # By each weight's path. None leaves it in float.
 
 
@@ -21,6 +19,7 @@ class Option(NamedTuple):
     format: Format | None
     nbytes: int
     distance: float = 0.0
+    time: float = 0.0  # Of its product, in any unit.
 
 
 def expected_distances(
@@ -54,7 +53,10 @@ def choose(
     shared: Iterable[Collection[str]] = (),
     slow: Collection[Format] = (),
 ) -> Plan:
-    """The weights of each set in `shared` get one format. `slow` formats must earn their place."""
+    """The weights of each set in `shared` get one format.
+
+    The `slow` formats are left out if that lowers the time by more than it raises the distance.
+    """
     joined = _joined(options, shared)
     menus = list(joined.values())
     # What calibration did not see cannot be ruled out. So a budget that has room for 8 bits
@@ -67,8 +69,7 @@ def choose(
     chosen = _knapsack(menus, budget)
     if slow:
         fast = _knapsack(_narrowed(menus, lambda fmt: fmt not in slow, budget), budget)
-        if _distance(fast) <= _LEAST_GAIN_OF_SLOW * _distance(chosen):
-            chosen = fast
+        chosen = min(fast, chosen, key=_distance_times_time)
     return {path: own.format for paths, own in zip(joined, chosen, strict=True) for path in paths}
 
 
@@ -80,8 +81,8 @@ def _narrowed(
     return narrowed if all(narrowed) and _least_bytes(narrowed) <= budget else menus
 
 
-def _distance(chosen: Iterable[Option]) -> float:
-    return sum(option.distance for option in chosen)
+def _distance_times_time(chosen: Sequence[Option]) -> float:
+    return sum(option.distance for option in chosen) * sum(option.time for option in chosen)
 
 
 def _joined(
@@ -102,9 +103,7 @@ def _joined(
                 f"The weights {list(paths)} must share a format, but none suits them all."
             )
         return [
-            Option(
-                fmt, sum(own[fmt].nbytes for own in menus), sum(own[fmt].distance for own in menus)
-            )
+            Option(fmt, *map(sum, zip(*(own[fmt][1:] for own in menus), strict=True)))
             for fmt in formats
         ]
 

@@ -278,10 +278,10 @@ def test_a_writer_can_have_weights_share_a_format(layers, inputs):
     assert widths([["0", "1"], ["1", "2"]]) == [4, 4, 4]
 
 
-@pytest.mark.parametrize(("distance", "is_used"), [(0.96, False), (0.94, True)])
-def test_a_slow_format_must_gain_five_percent(distance, is_used):
+@pytest.mark.parametrize(("distance", "is_used"), [(0.85, False), (0.75, True)])
+def test_a_slow_format_must_gain_more_than_its_time_costs(distance, is_used):
     fast, slow = jq.Format("int4"), jq.Format("nf4")
-    options = {"w": [plan.Option(fast, 8, 1.0), plan.Option(slow, 8, distance)]}
+    options = {"w": [plan.Option(fast, 8, 1.0, time=4), plan.Option(slow, 8, distance, time=5)]}
     assert plan.choose(options, 8, slow=[slow]) == {"w": slow if is_used else fast}
 
 

@@ -33,7 +33,7 @@ def write_every_type(folder):
     real_shapes.write("llama 3", folder, "bfloat16", hidden_size=256, intermediate_size=512)
     file = GgufFile(model := jq.llm.load(folder), folder / "written.gguf", "tiny")
     matrices = [name for name, w in model.params.items() if w.ndim == 2]
-    plan = {name: BLOCK_TYPES[TYPES[i % len(TYPES)]].format for i, name in enumerate(matrices)}
+    plan = {name: BLOCK_TYPES[[*TYPES][i % len(TYPES)]].format for i, name in enumerate(matrices)}
     params = {
         name: jq.quantize(np.float32(w), plan[name], axis=1) if name in plan else w
         for name, w in model.params.items()

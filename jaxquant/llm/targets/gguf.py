@@ -26,9 +26,10 @@ from jaxquant.llm.model import Model
 from jaxquant.llm.settings import text_settings
 from jaxquant.llm.targets import gguf_settings, gguf_tokenizer, with_separate_experts
 
-TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
-# With AVX2, llama.cpp takes 1.45 times as long for it as for IQ4_NL, which is only 6% larger.
-_SLOW_FORMAT = BLOCK_TYPES["IQ4_XS"].format
+# Each has the picoseconds for a weight that llama.cpp takes to decode, on two cores with AVX2.
+TYPES = {"Q2_K": 35, "Q3_K": 62, "IQ4_XS": 66, "Q4_0": 46, "IQ4_NL": 45}
+TYPES |= {"Q4_K": 49, "Q5_0": 73, "Q5_K": 59, "Q6_K": 68, "Q8_0": 79}
+_TIMES: dict[Any, float] = {BLOCK_TYPES[name].format: time for name, time in TYPES.items()}
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
@@ -41,7 +42,11 @@ class GgufFile:
         self._sources = self._sources_by_tensor()
         self._stored_as = {name: stored for stored, own in self._sources.items() for name in own}
         self.choices = Choices(
-            self._menu_of, self._stacks(), slow=[_SLOW_FORMAT], allows_underflow=True
+            self._menu_of,
+            self._stacks(),
+            slow=[BLOCK_TYPES["IQ4_XS"].format],
+            time_of=_TIMES.__getitem__,
+            allows_underflow=True,
         )
         shapes = {stored: self._shape(stored) for stored in self._sources}
         with naming(f"Cannot write {model.path} as GGUF"):
