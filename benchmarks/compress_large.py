@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from benchmarks.compress import table
+from benchmarks.language import LARGE_MODEL
 
 
 def main(prose: Path, peers: Path) -> None:
-    table("HuggingFaceTB/SmolLM2-1.7B-Instruct", [4.25], prose, 2, peers)
+    table(LARGE_MODEL, [4.25], prose, 2, peers)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks.compress_large import MODEL
 from benchmarks.gguf_files import table
+from benchmarks.language import LARGE_MODEL
 
 
 def main(prose: Path) -> None:
-    table(MODEL, {"Q4_K_M": (), "Q3_K_M": ()}, prose, windows=3)
+    table(LARGE_MODEL, {"Q4_K_M": (), "Q3_K_M": ()}, prose, windows=3)

@@ -13,6 +13,7 @@ import jaxquant as jq
 from jaxquant.llm.generation import Generator, Sampler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPT = np.arange(100, 108)[None]
 
 

@@ -68,13 +68,12 @@ def refitted(
 
     best = best_grid(Grid(*fit(low, high, floats), low), high, error, floats)
     if fmt.offset == "float":
-        start = best
-        units = given if fmt.scale_bits else (start.scales / 32, start.scales / 4)
+        start, middle = best, jnp.stack(jax.tree.leaves((best.scales, best.offsets)))
+        units = jnp.stack(given if fmt.scale_bits else (best.scales / 32, best.scales / 4))
 
         def moved(steps: jax.Array) -> Grid:
-            return Grid(
-                start.scales + steps[0] * units[0], start.offsets + steps[1] * units[1], low
-            )
+            scales, offsets = middle + steps[:, None, None] * units
+            return Grid(scales, offsets, low)
 
         best = best_of(start, moved, _NEIGHBOURS, error)
     scales, offsets = stored(best)
