@@ -115,7 +115,7 @@ def grams_of(monkeypatch):
     for module in (sequential, sensitivity):
         monkeypatch.setattr(module, "row_weights", lambda effects: np.float32(effects > 0))
     monkeypatch.setattr(grams, "input_moments", lambda sums, size: (sums, 1.0))
-    monkeypatch.setattr(sequential, "stored_inputs", lambda gram, rotate: gram)
+    monkeypatch.setattr(sequential, "stored_inputs", lambda gram, *_: gram)
     monkeypatch.setattr(sequential, "round_matrix", round_matrix)
 
     def grams_of(fn, w, *batches, method="gptq"):

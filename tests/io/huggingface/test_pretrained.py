@@ -271,11 +271,18 @@ def test_shardings():
 
 @pytest.mark.parametrize("name", ["int4_zero_points", "nvfp4"])
 def test_we_write_the_tensors_that_compressed_tensors_wrote(name, tmp_path):
+    def renamed(pairs):
+        """vLLM joins no layers of these names, so each keeps its own global scale."""
+        return {key.replace("_proj", "_layer"): value for key, value in pairs}
+
     def stored(folder):
-        tensors = safetensors.deserialize((folder / "model.safetensors").read_bytes())
+        tensors = renamed(
+            safetensors.deserialize((folder / "model.safetensors").read_bytes())
+        ).items()
         return {k: (t["dtype"], t["shape"], "global" in k or bytes(t["data"])) for k, t in tensors}
 
-    io.save_pretrained(tmp_path / "ours", io.load_pretrained(SAMPLES / name), config={})
+    weights = renamed(io.load_pretrained(SAMPLES / name).items())
+    io.save_pretrained(tmp_path / "ours", weights, config={})
     assert stored(tmp_path / "ours") == stored(SAMPLES / name)
 
 

@@ -25,7 +25,7 @@ def read_as_documented(path):
         assert contents["version"] == 1
         for case in contents["tree"]["children"]:
             record = case["children"][case["keys"].index("weight")]
-            fmt = types.SimpleNamespace(**record["format"], rotate=False)
+            fmt = types.SimpleNamespace(**record["format"], rotate=False, scale_bits=0)
             fmt.element = tuple(fmt.element) if isinstance(fmt.element, list) else fmt.element
             fmt.scale_dtype = jnp.dtype(fmt.scale_dtype)
             parts = {"block_scales": None} | {
