@@ -56,6 +56,8 @@ def test_transformers_reads_the_values_that_we_write(formats, tmp_path):
     weights = jq.io.load_pretrained(tmp_path, format=lambda name, _: format_of.get(name))
     config = json.loads((tmp_path / "config.json").read_text())
     jq.io.save_pretrained(tmp_path / "ours", weights, config=config)
+    if formats[0].element == "nvfp4":  # The layers that vLLM joins have been rounded again.
+        weights = jq.io.load_pretrained(tmp_path / "ours")
     model = open_in_transformers(tmp_path / "ours")
     # The library decodes these in bfloat16, which the model must then have.
     is_rounded = formats[0].element in ("mxfp4", "mxfp8", "nvfp4")
