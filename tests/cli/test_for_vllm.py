@@ -121,7 +121,6 @@ def test_a_budget_that_it_cannot_meet_is_refused(floats, output, run):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep
 def test_calibration_mixes_only_what_vllm_takes(tmp_path, output, run):
     source = real_shapes.write("qwen3_moe, stacked", tmp_path / "floats", "bfloat16")
     assert "for vLLM and transformers" in run(

@@ -85,7 +85,7 @@ def test_it_decodes_every_type_as_we_do(tmp_path):
     ("name", "sizes", "kilobytes"),
     [
         ("llama 3", {"intermediate_size": 256}, 160),
-        pytest.param("qwen3_moe, stacked", {}, 260, marks=pytest.mark.sweep),
+        ("qwen3_moe, stacked", {}, 260),
     ],
 )
 def test_it_runs_what_the_command_writes(name, sizes, kilobytes, tmp_path, capsys):

@@ -196,7 +196,7 @@ def test_each_format(kind, flags, trial):
         trial.check_refused()
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_calibrated_mixed_widths(kind, trial, tmp_path):
     trial = trial(tiny.model(kind))
     options = ["--for", "vllm", "--bits", "6.5", "--tokens", "2048", "--workdir", tmp_path / "work"]
