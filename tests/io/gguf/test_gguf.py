@@ -3,6 +3,7 @@
 import struct
 import sys
 
+import chex
 import gguf
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +61,17 @@ def test_block_types_stay_quantized_without_loss(kind, mixed, normal):
 def test_blocks_are_written_as_llama_cpp_wrote_them(kind, mixed):
     (theirs,) = (t.data for t in gguf.GGUFReader(MIXED).tensors if t.tensor_type.name == kind)
     np.testing.assert_array_equal(blocks.to_blocks(mixed[kind][0]), theirs)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_the_changelogs_template_restores_an_older_checkpoint(kind, mixed):
+    """The file holds what release 33d155b loaded these tensors as."""
+    w, want = mixed[kind]
+    fmt = jq.Format(w.format.element, group_size=w.format.group_size, offset=w.format.offset)
+    template = jq.quantize(jq.dequantize(w), fmt, axis=-1)
+    saved = io.load(DATA / "k_types_with_float_scales.safetensors")[kind]
+    chex.assert_trees_all_equal_shapes_and_dtypes(template, saved)
+    np.testing.assert_array_equal(jq.dequantize(saved), want)
 
 
 def test_other_types_become_floats(mixed):
