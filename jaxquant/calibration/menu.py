@@ -93,3 +93,6 @@ class Choices(NamedTuple):
     # Whether a matrix that is too small for its scales may round to zeros. A model can have dead
     # experts, and another program's file has no wider scales to offer them.
     allows_underflow: bool = False
+
+
+USUAL_CHOICES = Choices(lambda *_: checked_menu(None))  # Those of `compress` by default.

@@ -102,12 +102,14 @@ def _joined(
             raise ValueError(
                 f"The weights {list(paths)} must share a format, but none suits them all."
             )
-        return [
-            Option(fmt, *map(sum, zip(*(own[fmt][1:] for own in menus), strict=True)))
-            for fmt in formats
-        ]
+        return [_summed([own[fmt] for own in menus]) for fmt in formats]
 
     return {paths: in_common(paths) for paths in dict.fromkeys(set_of.values())}
+
+
+def _summed(options: Sequence[Option]) -> Option:
+    formats, sizes, distances, times = zip(*options, strict=True)
+    return Option(formats[0], sum(sizes), sum(distances), sum(times))
 
 
 def _least_bytes(menus: Iterable[Sequence[Option]]) -> int:

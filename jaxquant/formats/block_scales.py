@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant.formats.format import Format, group_count
-from jaxquant.formats.packing import OCTET, ceil_div, resize, split_groups
+from jaxquant.formats.packing import OCTET, ceil_div, resize, round_up, split_groups
 from jaxquant.formats.qarray import QArray
 
 
@@ -43,7 +43,7 @@ def count_range(fmt: Format) -> tuple[int, int]:
 
 def pack_codes(codes: jax.Array, fmt: Format) -> jax.Array:
     """From integers `[..., groups]` to uint8 `[..., bytes]`."""
-    whole = resize(codes, ceil_div(codes.shape[-1], fmt.scale_block) * fmt.scale_block)
+    whole = resize(codes, round_up(codes.shape[-1], fmt.scale_block))
     octets, width = split_groups(whole.astype(jnp.int32), OCTET), fmt.scale_bits
 
     def byte(start: int) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxquant.calibration import compress
 from jaxquant.calibration.compress import Budget
-from jaxquant.calibration.menu import Choices, checked_menu
+from jaxquant.calibration.menu import USUAL_CHOICES, Choices
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.llm.model import Model
 from jaxquant.rounding.gptq import dot
@@ -26,11 +26,9 @@ def compressing(
     windows: np.ndarray,
     budget: Budget,
     workdir: Path,
-    choices: Choices | None = None,
+    choices: Choices = USUAL_CHOICES,
     on_start: Callable[[], None] = lambda: None,
 ) -> contextlib.AbstractContextManager[Calibration]:
-    """By default it chooses as `compress` does."""
-    choices = choices or Choices(lambda *_: checked_menu(None))
     batches = batches_of(model, windows)
     return compress.compressing(
         model.logits, model.params, batches, budget, "kl", choices, workdir, on_start

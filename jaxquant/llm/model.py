@@ -248,5 +248,11 @@ def from_checkpoint(checkpoint: source.Checkpoint) -> Model:
     return Model(params, checkpoint.settings, architecture, checkpoint.path, end_tokens)
 
 
+def without_vision_tower(model: Model) -> Model:
+    used = (model.architecture.prefix, model.architecture.head)
+    params = {name: w for name, w in model.params.items() if name.startswith(used)}
+    return dataclasses.replace(model, params=params)
+
+
 def _as_array(values: Any) -> Any:
     return values if isinstance(values, jax.Array) else np.asarray(values)

@@ -20,7 +20,7 @@ from jaxquant.io import gguf_metadata
 from jaxquant.kernels.interface import Compute
 from jaxquant.llm import calibration, calibration_text, text
 from jaxquant.llm.calibration_text import Texts
-from jaxquant.llm.model import Model
+from jaxquant.llm.model import Model, without_vision_tower
 from jaxquant.transform.tracing import is_quantized
 
 OWN_TOKENS, FILE_TOKENS = 1024, 4096
@@ -141,8 +141,7 @@ def _as_params(*models: Model) -> list[dict[str, Any]]:
     }
     all_params = []
     for model, tables in zip(models, names, strict=True):
-        used = (model.architecture.prefix, model.architecture.head)
-        params = {name: w for name, w in model.params.items() if name.startswith(used)}
+        params = without_vision_tower(model).params
         if len(stored) > 1:
             params = dict.fromkeys(tables, params.get(tables[0], params.get(tables[1]))) | params
         all_params.append(params | {"logits": dataclasses.replace(model, params=params).logits})

@@ -1,7 +1,6 @@
 """Rounds scales and offsets to the small integers of a format with `scale_bits`."""
 
 import dataclasses
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -17,10 +16,9 @@ from jaxquant.formats.qarray import QArray
 from jaxquant.formats.scales import nan_unless
 from jaxquant.rounding.fit import slack
 from jaxquant.rounding.scales import round_scales
-from jaxquant.rounding.search import Grid, Objective, best_of
+from jaxquant.rounding.search import STEP_PAIRS, Grid, Objective, best_of
 
 _STEPS = np.int32([-1, 1, -2, 2])
-_STEP_PAIRS = np.int32([pair for pair in itertools.product((-1, 0, 1), repeat=2) if any(pair)])
 
 
 class _Multiples(NamedTuple):
@@ -104,5 +102,5 @@ def _best_neighbours(parts: list[_Multiples], error: Objective, fmt: Format) -> 
         scales, *offsets = (own.values(fmt) for own in with_counts(counts))
         return error(Grid(scales, next(iter(offsets), None), low=scales))  # It reads no `low` here.
 
-    trials = _STEP_PAIRS if fmt.offset else _STEPS[:, None]
+    trials = STEP_PAIRS if fmt.offset else _STEPS[:, None]
     return with_counts(best_of([own.counts for own in parts], moved, trials, error_of))

@@ -4,7 +4,6 @@ A search gains most by finding a grid on whose levels these very weights happen 
 moves them by about a rounding error, so a search that was made beforehand loses that gain.
 """
 
-import itertools
 import math
 from typing import Any
 
@@ -18,10 +17,9 @@ from jaxquant.formats.levels import divide, nearest_weights
 from jaxquant.formats.packing import CHUNK
 from jaxquant.rounding.fit import fit, slack, zero_points
 from jaxquant.rounding.scales import round_scales
-from jaxquant.rounding.search import Grid, best_grid, best_of
+from jaxquant.rounding.search import STEP_PAIRS, Grid, best_grid, best_of
 
 _LONGEST_SPAN = 256
-_NEIGHBOURS = np.float32([pair for pair in itertools.product((-1, 0, 1), repeat=2) if any(pair)])
 
 
 def span_of(fmt: Format, depth: int) -> int:
@@ -75,7 +73,7 @@ def refitted(
             scales, offsets = middle + steps[:, None, None] * units
             return Grid(scales, offsets, low)
 
-        best = best_of(start, moved, _NEIGHBOURS, error)
+        best = best_of(start, moved, STEP_PAIRS.astype(np.float32), error)
     scales, offsets = stored(best)
     return jnp.where(jnp.isfinite(given[0]), scales, given[0]), offsets
 

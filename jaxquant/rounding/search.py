@@ -23,6 +23,10 @@ _RANGE_FACTORS = 5  # For each end.
 _REFINEMENTS = np.array([-0.5, -0.25, 0.25, 0.5])  # Of the step between two factors.
 _PRIOR_CHANNELS = 32  # The guess is pulled towards 1, as if this many more channels said so.
 _BYTE_STEPS = np.array([1, 2, 254, 255], np.uint8)  # The last two wrap round to -2 and -1.
+# The steps of a scale and an offset that lead to their eight neighbours.
+STEP_PAIRS = np.array(
+    [pair for pair in itertools.product((-1, 0, 1), repeat=2) if any(pair)], np.int32
+)
 
 
 class Grid(NamedTuple):

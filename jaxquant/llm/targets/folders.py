@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxquant.calibration.matrices import WeightLeaf
-from jaxquant.calibration.menu import Choices, Menu, checked_menu, nbytes_in
+from jaxquant.calibration.menu import USUAL_CHOICES, Choices, Menu, nbytes_in
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.formats.format import Format, element_of, group_count
 from jaxquant.io.huggingface import architectures, names, pretrained_writer, vllm_limits
@@ -63,7 +63,7 @@ def write_folder(
 class OwnFolder:
     def __init__(self, model: Model, output: Path) -> None:
         self.model, self._output = model, output
-        self.choices = Choices(lambda *_: checked_menu(None))
+        self.choices = USUAL_CHOICES
 
     def other_bytes(self) -> int:
         with tempfile.TemporaryDirectory() as scratch:

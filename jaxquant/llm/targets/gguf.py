@@ -1,7 +1,6 @@
 """One GGUF file, for llama.cpp and the programs that are built on it."""
 
 import collections
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ from jaxquant.io.gguf.model import halves_order, stored_name
 from jaxquant.io.gguf.settings import architecture_for
 from jaxquant.io.gguf.writer import Tensor
 from jaxquant.io.huggingface.names import is_expert
-from jaxquant.llm.model import Model
+from jaxquant.llm.model import Model, without_vision_tower
 from jaxquant.llm.settings import text_settings
 from jaxquant.llm.targets import gguf_settings, gguf_tokenizer, with_separate_experts
 
@@ -37,7 +36,8 @@ class GgufFile:
     def __init__(self, model: Model, output: Path, name: str) -> None:
         """`name` is what programs will call the model."""
         settings = text_settings(model.config)
-        self.model, self._output = with_separate_experts(_text_model(model)), output
+        # llama.cpp keeps a vision tower in a file of its own.
+        self.model, self._output = with_separate_experts(without_vision_tower(model)), output
         self._kind = architecture_for(settings["model_type"])
         self._sources = self._sources_by_tensor()
         self._stored_as = {name: stored for stored, own in self._sources.items() for name in own}
@@ -134,13 +134,6 @@ class GgufFile:
             gain = self._described.query_gain if part == "attn_q_norm" else 1
             return (rows + np.float32(self.model.architecture.norm_offset)) * np.float32(gain)
         return rows
-
-
-def _text_model(model: Model) -> Model:
-    """Without a vision tower, which llama.cpp keeps in a file of its own."""
-    used = (model.architecture.prefix, model.architecture.head)
-    params = {name: w for name, w in model.params.items() if name.startswith(used)}
-    return dataclasses.replace(model, params=params)
 
 
 def _in_number_order(name: str) -> str:
