@@ -134,7 +134,7 @@ def compressing(
     on_start()
     with Calibration(model, traced, leaves, batches, workdir) as calibrated:
         formats = {leaf: tuple(filter(None, menu)) for leaf, menu in menus.items()}
-        calibrated.measure(list(menus), distance, formats)
+        calibrated.measure(list(menus), distance, formats, choices.input_rounding)
         for leaf, own in calibrated.distances().items():
             of_format: dict[Any, float] = dict(zip(formats[leaf], own.tolist(), strict=True))
             options[leaf.path] = [

@@ -1,6 +1,8 @@
 """Estimates the distance that each format would make in one matrix, from its measurements."""
 
+import enum
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -8,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.calibration.devices import Devices
+from jaxquant.calibration.grams import counted_rows
 from jaxquant.formats.format import Format, group_length, has_byte_scales
-from jaxquant.formats.levels import nearest_weights
+from jaxquant.formats.levels import divide, nearest_weights
 from jaxquant.formats.packing import merge_groups, resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray
 from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_moments
@@ -21,6 +24,14 @@ from jaxquant.rounding.scales import store_scales
 
 _SAMPLED_CHANNELS = 64
 _PEAK_SQUARE = 7.0  # About the largest square among 64 standard normal values.
+
+
+class InputRounding(enum.Enum):
+    """What the program that runs the model does to the inputs of a quantized product."""
+
+    NONE = enum.auto()
+    INT8_COMPUTE = enum.auto()  # Ours, in which a second byte keeps outliers from swamping a group.
+    INT8_BLOCKS = enum.auto()  # llama.cpp's: one byte each, and one scale for a block of weights.
 
 
 class Costs(NamedTuple):
@@ -36,6 +47,9 @@ class InputEnergies(NamedTuple):
     scales: jax.Array  # Those of a rotation.
     plain: tuple[jax.Array, jax.Array]
     rotated: tuple[jax.Array, jax.Array]
+    # By `block_length`, the mean square error of each input, over the mean square of all. It is
+    # None under int8 compute, for which the energies give it.
+    noise: dict[int, jax.Array] | None = None
 
 
 @jax.jit
@@ -56,6 +70,43 @@ def input_energies(moments: jax.Array, columns: jax.Array) -> InputEnergies:
 def even_energies(depth: int) -> InputEnergies:
     ones = jnp.ones(depth, jnp.float32)
     return InputEnergies(choose_input_scales(ones), (ones, ones), (ones, ones))
+
+
+def block_length(fmt: Format, depth: int) -> int:
+    """How many inputs share a scale when they are rounded."""
+    return group_length(fmt, depth) * (fmt.scale_block or 1)
+
+
+def measured_noise(
+    batches: Iterable[tuple[jax.Array, np.ndarray]], lengths: tuple[int, ...]
+) -> dict[int, jax.Array]:
+    """`InputEnergies.noise` in int8 blocks, from inputs and the `|g|**2` of their rows.
+
+    The inputs' mean squares cannot give it, since a few rows have most of their outliers.
+    """
+    sums = [_rounding_sums(x, effects, lengths) for x, effects in batches]
+    return _relative(functools.reduce(functools.partial(jax.tree.map, jnp.add), sums))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rounding_sums(
+    x: jax.Array, effects: jax.Array, lengths: tuple[int, ...]
+) -> tuple[dict[int, jax.Array], jax.Array]:
+    rows = counted_rows(x, effects) * jnp.sqrt(effects).reshape(-1, 1)
+
+    def squared_errors(length: int) -> jax.Array:
+        blocks = split_groups(rows, length)
+        step = jnp.abs(blocks).max(-1, keepdims=True) / 127
+        errors = jnp.round(divide(blocks, step)) * step - blocks
+        return merge_groups(jnp.square(errors).sum(0), rows.shape[1])
+
+    return {length: squared_errors(length) for length in lengths}, jnp.square(rows).sum(0).mean()
+
+
+@jax.jit
+def _relative(sums: tuple[dict[int, jax.Array], jax.Array]) -> dict[int, jax.Array]:
+    errors, energy = sums
+    return {length: divide(own, energy) for length, own in errors.items()}
 
 
 def unexplained(factors: Factor) -> jax.Array:
@@ -104,15 +155,15 @@ def _take(rows: jax.Array, channels: jax.Array) -> jax.Array:
 def _errors(rows: jax.Array, inputs: InputEnergies, menu: tuple[Format, ...]) -> jax.Array:
     """For each format, the mean square error that a weight adds to a product, over its own.
 
-    The first row holds what comes from rounding the weights, and the second from int8 compute.
+    The first row holds what comes from rounding the weights, and the second from the inputs.
     """
     sizes = jnp.square(rows).mean(1, keepdims=True)
     stored = {False: rows, True: hadamard(rows / inputs.scales[None])}
     from_weights, from_inputs = [], []
     for fmt in menu:
         w, (energy, left) = stored[fmt.rotate], inputs.rotated if fmt.rotate else inputs.plain
-        # llama.cpp gives a whole block of inputs one scale.
-        noise = _int8_noise(energy, group_length(fmt, rows.shape[1]) * (fmt.scale_block or 1))
+        length = block_length(fmt, rows.shape[1])
+        noise = _int8_noise(energy, length) if inputs.noise is None else inputs.noise[length]
         from_weights.append((jnp.square(_rounding_error(w, fmt)) / sizes * left[None]).mean())
         from_inputs.append((jnp.square(w) / sizes * noise[None]).mean())
     return jnp.array([from_weights, from_inputs])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxquant.calibration.costs import InputRounding
 from jaxquant.calibration.matrices import WeightLeaf
 from jaxquant.formats.block_scales import block_count, bytes_in_block, floats_in_block
 from jaxquant.formats.elements import E4M3
@@ -93,6 +94,7 @@ class Choices(NamedTuple):
     # Whether a matrix that is too small for its scales may round to zeros. A model can have dead
     # experts, and another program's file has no wider scales to offer them.
     allows_underflow: bool = False
+    input_rounding: InputRounding = InputRounding.INT8_COMPUTE
 
 
 USUAL_CHOICES = Choices(lambda *_: checked_menu(None))  # Those of `compress` by default.

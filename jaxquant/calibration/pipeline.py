@@ -54,17 +54,21 @@ class Calibration(contextlib.ExitStack):
         wanted: Sequence[WeightLeaf],
         distance: Distance | None = None,
         menus: Menus | None = None,
+        input_rounding: costs.InputRounding = costs.InputRounding.INT8_COMPUTE,
     ) -> None:
         """With `menus`, it also finds the cost of each format there."""
         if self._workdir is None:
             self.folder = self.enter_context(workdir.temporary())
         else:
-            name = workdir.fingerprint(self._description(wanted, distance, menus), self._devices)
+            description = self._description(wanted, distance, menus), input_rounding
+            name = workdir.fingerprint(description, self._devices)
             self.folder = self.enter_context(workdir.lasting(self._workdir, name, self._devices))
         self._measures = self._store("measured")
         ids = {matrix: leaf for leaf in wanted for matrix in self._matrices.ids_of(leaf)}
         self._menus = {matrix: menus[leaf] for matrix, leaf in ids.items()} if menus else {}
-        estimator = Estimator(self._matrices, self._measures, self._menus, self._uses_gptq)
+        estimator = Estimator(
+            self._matrices, self._measures, self._menus, self._uses_gptq, input_rounding
+        )
         with self._devices.active():
             self._measured: Measurements = measure(self._runs, ids, distance, estimator)
 

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.calibration import costs, grams
-from jaxquant.calibration.costs import Costs
+from jaxquant.calibration.costs import Costs, InputRounding
 from jaxquant.calibration.grams import Block, Gram, row_weights, squared_norms
 from jaxquant.calibration.matrices import Matrices
 from jaxquant.calibration.steps import MatrixUse
@@ -58,6 +58,7 @@ class Estimator(NamedTuple):
     store: Store
     menus: Mapping[int, tuple[Format, ...]]  # By matrix. It is empty if no costs are wanted.
     uses_gptq: bool
+    input_rounding: InputRounding
 
     def of_group(
         self, observed: Mapping[int, Sequence[Observation]], keeps_moments: bool
@@ -76,6 +77,8 @@ class Estimator(NamedTuple):
             energies = costs.input_energies(moments, self.matrices.columns(list(observed)))
         elif self.menus:
             energies = costs.even_energies(depth)
+        if energies is not None and self.input_rounding != InputRounding.INT8_COMPUTE:
+            energies = energies._replace(noise=self._input_noise(list(observed), own))
         kept = None
         if keeps_moments and moments is not None:
             kept = self.store.put_tree(moments[0] if self.uses_gptq else moments.ravel())
@@ -126,6 +129,20 @@ class Estimator(NamedTuple):
             rows = self.matrices.rows(matrix)
             found = costs.costs_of(rows, self.menus[matrix], energies, of_channels, devices)
         return Sensitivity(found, self.store.put_tree(outputs), moments)
+
+    def _input_noise(
+        self, matrices: Sequence[int], observed: Sequence[Observation]
+    ) -> dict[int, jax.Array]:
+        depth, devices = self.matrices.leaf_of(matrices[0]).depth, self.matrices.devices
+        lengths = {costs.block_length(fmt, depth) for m in matrices for fmt in self.menus[m]}
+        products = [(o.use, o.x, o.shared_effects) for o in observed if o.x and o.shared_effects]
+        if self.input_rounding == InputRounding.NONE or not products:
+            return dict.fromkeys(lengths, jnp.zeros(depth, jnp.float32))
+        batches = (
+            (use.own(self.store.get(x)), devices.on_host(use.own(self.store.get(effects))))
+            for use, x, effects in products
+        )
+        return costs.measured_noise(batches, tuple(sorted(lengths)))
 
     def _input_moments(self, observed: Sequence[Observation], block: Block) -> jax.Array | None:
         """Those of products and of lookups, mixed in proportion to the distance that each makes."""

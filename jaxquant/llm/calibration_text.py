@@ -46,7 +46,7 @@ def choose(model: Model, file: Path | None = None, tokens: int = TOKENS) -> Text
         windows_of(model, built_in(name), length) for name in ("calibration", "held_out")
     )
     if file is None:
-        return Texts(_spread(general, count), _spread(held, held_count), "of built-in text")
+        return Texts(_first_mixture(general, count), _spread(held, held_count), "of built-in text")
 
     sample = _sampled(documents.read(file), _CHARACTERS_READ * (tokens + _HELD_OUT_TOKENS))
     own = windows_of(model, sample, length)
@@ -61,7 +61,7 @@ def choose(model: Model, file: Path | None = None, tokens: int = TOKENS) -> Text
     )
     least_built_in = int(_BUILT_IN_SHARE * min(tokens, TOKENS)) // length
     chosen = _spread(own[~is_held], count - least_built_in)
-    mixed = np.concatenate([chosen, _spread(general, count - len(chosen))])
+    mixed = np.concatenate([chosen, _first_mixture(general, count - len(chosen))])
     return Texts(mixed, own[is_held], f"of {file}")
 
 
@@ -107,6 +107,11 @@ def _sampled(source: Sequence[Document], characters: int) -> list[Document]:
             pieces.append(document)
     total = sum(len(a) if isinstance(a, str) else sum(len(m["content"]) for m in a) for a in pieces)
     return pieces[:: max(1, total // characters)]
+
+
+def _first_mixture(built_in: np.ndarray, count: int) -> np.ndarray:
+    """The built-in text has every kind within its first `TOKENS`, and the kinds then take turns."""
+    return _spread(built_in[: max(count, TOKENS // built_in.shape[1])], count)
 
 
 def _spread(windows: np.ndarray, count: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxquant.calibration.costs import InputRounding
 from jaxquant.calibration.matrices import WeightLeaf
 from jaxquant.calibration.menu import USUAL_CHOICES, Choices, Menu, nbytes_in
 from jaxquant.calibration.pipeline import Calibration
@@ -94,7 +95,11 @@ class VllmFolder(OwnFolder):
             if kind == "linear" and name.startswith(model.architecture.prefix)
         }
         self.choices = Choices(
-            self._menu_of, self._shared(), _nbytes_in_file, allows_underflow=True
+            self._menu_of,
+            self._shared(),
+            _nbytes_in_file,
+            allows_underflow=True,
+            input_rounding=InputRounding.NONE,
         )
         sample = dict.fromkeys(self._linear, Format("int8", group_size="channel"))
         if reason := why_not_compressed_tensors(self._types(sample), model.config):

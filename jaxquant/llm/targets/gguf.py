@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant.calibration.costs import InputRounding
 from jaxquant.calibration.menu import Choices, Menu
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.formats.format import Format
@@ -47,6 +48,7 @@ class GgufFile:
             slow=[BLOCK_TYPES["IQ4_XS"].format],
             time_of=_TIMES.__getitem__,
             allows_underflow=True,
+            input_rounding=InputRounding.INT8_BLOCKS,
         )
         shapes = {stored: self._shape(stored) for stored in self._sources}
         with naming(f"Cannot write {model.path} as GGUF"):
