@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -115,9 +115,11 @@ class Calibration(contextlib.ExitStack):
             dict(zip(leaves, map(self._rounded.leaf, leaves), strict=True))
         )
 
-    def outputs(self, batches: Sequence[Arguments]) -> Iterator[tuple[PyTree, PyTree]]:
-        """What the float and the quantized model return. It holds one matrix at a time."""
-        for run in runs_of(self.model.fn, self.model.params, batches, self._matrices):
+    def outputs(
+        self, fn: Callable[..., Any], batches: Sequence[Arguments]
+    ) -> Iterator[tuple[PyTree, PyTree]]:
+        """What `fn` returns with float and with quantized weights. It holds one at a time."""
+        for run in runs_of(fn, self.model.params, batches, self._matrices):
             with self._devices.active():
                 expected = run.result(self._matrices.float_rows)
                 found = run.result(self._rounded.rows)

@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tokens",
         type=flags.number(int, f"an integer of {least} or more", lambda count: count >= least),
-        help=f"the most to calibrate on ({calibration_text.TOKENS})",
+        help=f"the most to calibrate on ({calibration_text.TOKENS}, or for other programs "
+        f"{calibration_text.ALL_TOKENS})",
     )
     add("--workdir", type=Path, help="where calibration keeps its state (~/.cache/jaxquant)")
     flags.add_format_options(add)
@@ -120,7 +121,7 @@ def _compress(options: argparse.Namespace) -> convert.Conversion:
         Budget(options.bits, options.size),
         for_vllm=bool(options.runtime),
         text_file=options.calibration,
-        tokens=options.tokens or calibration_text.TOKENS,
+        tokens=options.tokens,
         workdir=workdir,
         on_start=announce,
     )

@@ -14,6 +14,7 @@ from jaxquant.calibration import compress
 from jaxquant.calibration.compress import Budget
 from jaxquant.calibration.menu import USUAL_CHOICES, Choices
 from jaxquant.calibration.pipeline import Calibration
+from jaxquant.llm.decoder import Params
 from jaxquant.llm.model import Model
 from jaxquant.rounding.gptq import dot
 
@@ -28,11 +29,16 @@ def compressing(
     workdir: Path,
     choices: Choices = USUAL_CHOICES,
     on_start: Callable[[], None] = lambda: None,
+    scores_first_token: bool = True,
 ) -> contextlib.AbstractContextManager[Calibration]:
-    batches = batches_of(model, windows)
-    return compress.compressing(
-        model.logits, model.params, batches, budget, "kl", choices, workdir, on_start
+    def after_first_token(params: Params, tokens: jax.Array) -> jax.Array:
+        return model.logits(params, tokens)[:, 1:]
+
+    fn, batches = (
+        model.logits if scores_first_token else after_first_token,
+        batches_of(model, windows),
     )
+    return compress.compressing(fn, model.params, batches, budget, "kl", choices, workdir, on_start)
 
 
 def batches_of(model: Model, windows: np.ndarray) -> list[tuple[np.ndarray]]:

@@ -17,6 +17,8 @@ from jaxquant.llm.generation import Generator, Sampler
 from jaxquant.llm.model import Model
 
 TOKENS, LEAST_TOKENS, _HELD_OUT_TOKENS = 4096, 2048, 1024
+# All of the built-in text. Formats that have no rotation gain more from it than it costs.
+ALL_TOKENS = 16384
 OWN_SOURCE = "that the float model wrote"
 _LENGTH = 256
 _BUILT_IN = Path(__file__).with_name("texts")

@@ -123,7 +123,7 @@ def compress(
     *,
     for_vllm: bool,
     text_file: Path | None,
-    tokens: int,
+    tokens: int | None,
     workdir: Path,
     on_start: Callable[[calibration.Estimate], None],
 ) -> Conversion:
@@ -141,7 +141,7 @@ def compress(
             with naming(f"Cannot quantize {checkpoint.path}: at {name!r}"):
                 _check_finite(name, checkpoint.weights[name])
     target = _target(loaded, output, for_vllm, _name_of(model))
-    texts = calibration_text.choose(loaded, text_file, tokens)
+    texts = calibration_text.choose(loaded, text_file, tokens or target.tokens)
     size, other = budget.max_bytes, target.other_bytes() if budget.max_bytes else 0
     budget = Budget(max_bytes=max(1, size - other)) if size else budget
 
@@ -150,7 +150,13 @@ def compress(
 
     try:
         with calibration.compressing(
-            target.model, texts.calibration, budget, workdir, target.choices, start
+            target.model,
+            texts.calibration,
+            budget,
+            workdir,
+            target.choices,
+            start,
+            target.scores_first_token,
         ) as calibrated:
             written = target.write(calibrated)
             lost = quality.of_calibration(target.model, calibrated, texts)

@@ -107,7 +107,7 @@ def of_calibration(model: Model, calibrated: Calibration, texts: Texts) -> Quali
     """On the texts that were held out. Neither model is ever whole in memory."""
     windows, differences = texts.held_out[:, None], Differences("kl", next_token=True)
     # Batches of calibration's shape reuse its programs, and single windows take least memory here.
-    outputs = calibrated.outputs(calibration.batches_of(model, texts.held_out))
+    outputs = calibrated.outputs(model.logits, calibration.batches_of(model, texts.held_out))
     rows = ((a[i : i + 1], b[i : i + 1]) for a, b in outputs for i in range(len(a)))
     for number, pair in enumerate(rows):
         differences.add(Batch(number, (windows[number],), None), *pair)

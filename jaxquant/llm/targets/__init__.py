@@ -14,6 +14,10 @@ class Target(Protocol):
 
     model: Model  # With the weights that are calibrated and written.
     choices: Choices
+    tokens: int  # How many it is calibrated on by default.
+    # Whether the logits after a text's first token count. Its activations are huge, and without a
+    # rotation, a few whole matrices need 8 bits for the sake of that one prediction.
+    scores_first_token: bool
 
     def other_bytes(self) -> int:
         """The most that the files take beyond the arrays of the result."""

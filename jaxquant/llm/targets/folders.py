@@ -24,6 +24,7 @@ from jaxquant.io.huggingface.new_folder import (
 from jaxquant.io.huggingface.transformers_limits import why_not_compressed_tensors
 from jaxquant.io.settings import Settings
 from jaxquant.llm import companions
+from jaxquant.llm.calibration_text import ALL_TOKENS, TOKENS
 from jaxquant.llm.model import Model
 from jaxquant.llm.targets import with_separate_experts
 
@@ -62,6 +63,8 @@ def write_folder(
 
 
 class OwnFolder:
+    tokens, scores_first_token = TOKENS, True
+
     def __init__(self, model: Model, output: Path) -> None:
         self.model, self._output = model, output
         self.choices = USUAL_CHOICES
@@ -85,6 +88,8 @@ class OwnFolder:
 
 class VllmFolder(OwnFolder):
     """It keeps to what both vLLM and transformers open, so only linear layers are quantized."""
+
+    tokens = ALL_TOKENS
 
     def __init__(self, model: Model, output: Path) -> None:
         super().__init__(with_separate_experts(model), output)

@@ -22,6 +22,7 @@ from jaxquant.io.gguf.model import halves_order, stored_name
 from jaxquant.io.gguf.settings import architecture_for
 from jaxquant.io.gguf.writer import Tensor
 from jaxquant.io.huggingface.names import is_expert
+from jaxquant.llm.calibration_text import ALL_TOKENS
 from jaxquant.llm.model import Model, without_vision_tower
 from jaxquant.llm.settings import text_settings
 from jaxquant.llm.targets import gguf_settings, gguf_tokenizer, with_separate_experts
@@ -34,6 +35,8 @@ _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class GgufFile:
+    tokens, scores_first_token = ALL_TOKENS, False
+
     def __init__(self, model: Model, output: Path, name: str) -> None:
         """`name` is what programs will call the model."""
         settings = text_settings(model.config)
