@@ -22,6 +22,9 @@ STRICT = -std=c++17 -fno-strict-aliasing -Wall -Wextra -Wshadow -Werror \
     -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
     tests/transform/test_experts.py tests/transform/test_convolutions.py
+# Those that take the kernel through its paths, and not those of recognising attention.
+ATTENTION_TESTS := --require-native tests/transform/test_attention.py --case-stride=3 \
+    -k 'written_attention or float64 or given or finite or cache or bfloat16'
 TRAINING_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_against_float64 \
     test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups
 
@@ -83,9 +86,12 @@ $(LLAMA_CPP)/bin/llama-debug:
 # The AVX-512 kernels take minutes to compile with sanitizers. On a CPU that cannot run them, they are
 # only checked for warnings, and their namespaces stand for that of AVX2.
 ifeq ($(shell grep -sqw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes),yes)
-UNRUNNABLE := avx512.cc avx512_vnni.cc
+UNRUNNABLE := avx512.cc avx512_vnni.cc attention_avx512.cc
 endif
 SANITIZED := $(filter-out $(UNRUNNABLE),$(notdir $(wildcard $(NATIVE)/*.cc)))
+SANITIZED_PYTEST = cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
+    LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+    $(QUICK) $(PYTEST) --capture=sys
 
 # Runs the native kernel's tests on a copy of the package whose kernel has the sanitizers. Needs GCC.
 test-asan: $(VENV)/installed-test
@@ -95,24 +101,23 @@ test-asan: $(VENV)/installed-test
 	cd $(ASAN)/$(NATIVE) && echo $(SANITIZED) | xargs -P 2 -n 1 g++ -c -O1 -g1 -fPIC $(SANITIZERS) \
 	    $(STRICT) $(UNRUNNABLE:%.cc=-D%=avx2)
 	cd $(ASAN)/$(NATIVE) && g++ -shared $(SANITIZERS) *.o -o _kernel.so
-	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
-	    LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	    $(QUICK) $(PYTEST) --capture=sys $(NATIVE_TESTS) $(TRAINING_TESTS) \
-	    -k 'native and not temporaries' $(ARGS)
+	$(SANITIZED_PYTEST) $(NATIVE_TESTS) $(TRAINING_TESTS) -k 'native and not temporaries' $(ARGS)
+	$(SANITIZED_PYTEST) $(ATTENTION_TESTS) $(ARGS)
 
 # Runs the same tests on the NEON kernel, in an emulator. Needs Debian's g++-aarch64-linux-gnu and
 # qemu-user. A Cortex-A76 has dot products, and a Cortex-A53 must be refused. The emulator is called
 # from the host, which a sharded product cannot do.
 test-arm: $(VENV)/installed-test $(ARM)/call
-	$(QUICK) $(PYTEST) $(NATIVE_TESTS) -k 'native and not (temporaries or shard or test_native.py or test_dispatch.py)' \
+	$(QUICK) $(PYTEST) $(NATIVE_TESTS) -k 'native and not (temporaries or shard or test_native.py or test_attention_call.py or test_dispatch.py)' \
 	    --emulate 'qemu-aarch64 -cpu cortex-a76 $(ARM)/call' $(ARGS)
+	$(QUICK) $(PYTEST) $(ATTENTION_TESTS) --emulate 'qemu-aarch64 -cpu cortex-a76 $(ARM)/call' $(ARGS)
 	$(QUICK) $(PYTEST) -n 0 tests/kernels/test_native.py -k a_cpu_without \
 	    --emulate 'qemu-aarch64 -cpu cortex-a53 $(ARM)/call'
 
 $(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) | $(VENV)/installed-test
 	mkdir -p $(ARM)
 	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
-	    $(addprefix $(NATIVE)/,call.cc neon.cc parallel.cc)
+	    $(addprefix $(NATIVE)/,call.cc attention_call.cc bfloat16_unit.cc neon.cc attention_neon.cc parallel.cc)
 	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc grouped_int8.cc squares.cc stop.cc)
 
 lint: $(VENV)/installed-lint

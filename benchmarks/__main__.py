@@ -11,10 +11,12 @@ import jax
 # Each part, and the options that its `main` takes.
 PARTS = {
     "matmul": (),
+    "bfloat16": (),
     "formats": (),
     "bandwidth": (),
     "sweep": (),
     "model": ("gguf",),
+    "prompts": (),
     "first_token": (),
     "cache": (),
     "cache_accuracy": ("held_out",),
@@ -66,6 +68,8 @@ for part in [options.only] if options.only else PARTS:
     needs = " and ".join(f"--{name.replace('_', '-')}" for name in missing)
     if part == "vllm_folder" and not importlib.util.find_spec("compressed_tensors"):
         needs = "the extra test-transformers, in an environment of its own"
+    if part == "bfloat16" and not all(map(importlib.util.find_spec, ("torch", "openvino"))):
+        needs = "torch and openvino"
     if needs and options.only:
         parser.error(f"{part} needs {needs}")
     print()

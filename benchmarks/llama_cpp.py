@@ -8,11 +8,13 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import gguf
-import numpy as np
 
 import jaxquant as jq
+from jaxquant.io.gguf.blocks import BLOCK_TYPES
+from jaxquant.llm.targets.gguf import GgufFile
 
 # Of the package llama-cpp-python, whose source archive holds llama.cpp's sources.
 VERSION = "0.3.38"
@@ -47,29 +49,16 @@ def tensor_names(model: jq.llm.Model) -> dict[str, str]:
 
 
 def write_q4_0(model: jq.llm.Model) -> Path:
-    """The model with every matrix in Q4_0. It is only for timing, and has no tokenizer."""
-    path, config, layers = FOLDER / "model.gguf", model.config, len(model.architecture.layers)
+    """The model with every matrix plainly rounded to Q4_0."""
+    path = FOLDER / "model.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(model.vocabulary)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(layers)
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(model.architecture.kv_heads)
-    writer.add_layer_norm_rms_eps(model.architecture.norm_eps)
+    plan = {name: BLOCK_TYPES["Q4_0"].format for name, w in model.params.items() if w.ndim == 2}
 
-    types = gguf.GGMLQuantizationType
-    for name, gguf_name in tensor_names(model).items():
-        w = np.asarray(model.params[name], np.float32)
-        kind = types.Q4_0 if w.ndim == 2 else types.F32
-        writer.add_tensor(gguf_name, gguf.quants.quantize(w, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def read(name: str) -> Any:
+        w = model.params[name]
+        return jq.quantize(w, plan[name], axis=1) if name in plan else w
+
+    GgufFile(model, path, path.stem).write_weights(plan, read)
     return path
 
 

@@ -33,13 +33,13 @@ def timed(fn: Callable[[], Any]) -> tuple[Any, float]:
     return fn(), time.perf_counter() - start
 
 
-def reading(model: jq.llm.Model, params: Any, compute: Any) -> Callable[[], Any]:
+def reading(model: jq.llm.Model, params: Any, compute: Any, length: int) -> Callable[[], Any]:
     """Reads a long prompt in one call. `Generator`'s short pieces would slow the float32 model."""
     step = functools.partial(decoder.step, model.architecture)
     if params is not model.params:
         step = jq.quantized(step, compute=compute)
-    cache = decoder.empty_cache(model.architecture, 1, LONG_PROMPT)
-    return functools.partial(jax.jit(step), params, np.arange(LONG_PROMPT)[None], cache, 0)
+    cache = decoder.empty_cache(model.architecture, 1, length)
+    return functools.partial(jax.jit(step), params, np.arange(length)[None], cache, 0)
 
 
 def main(gguf: pathlib.Path | None) -> None:
@@ -59,7 +59,7 @@ def main(gguf: pathlib.Path | None) -> None:
         generator = Generator(model.architecture, params, capacity=capacity, compute=compute)
         # The step that decodes is the only program that a prompt of one token needs.
         compiling.append(timed(decoding(generator, PROMPT[:, :1], 1))[1])
-        runs += [reading(model, params, compute), decoding(generator, PROMPT, TOKENS)]
+        runs += [reading(model, params, compute, LONG_PROMPT), decoding(generator, PROMPT, TOKENS)]
     gguf = gguf or llama_cpp.write_q4_0(model)
     peer: list[list[float]] = []
     runs.append(lambda: peer.append(llama_cpp.seconds(gguf, "-p", LONG_PROMPT, "-n", TOKENS)))

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <deque>
 #include <stdexcept>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -60,32 +61,46 @@ class Buffers {
   std::deque<XLA_FFI_Buffer> buffers_;
 };
 
-}  // namespace
-
-int main() try {
-  Buffers buffers;
-  const auto floats = [&] { return ffi::BufferR3<ffi::F32>(buffers.Next()); };
+ffi::AnyBuffer RunMatmul(Buffers& buffers, const Workers& workers) {
   const auto leaf = [&] { return ffi::AnyBuffer(buffers.Next()); };
   const auto integers = [&] { return Integers(buffers.Next()); };
+  const auto floats = [&] { return buffers.NextFloats(); };
+  const ffi::AnyBuffer x = leaf();
   // Braces evaluate their items in order.
-  const Call call{floats(),
-                  leaf(),
-                  leaf(),
-                  leaf(),
-                  leaf(),
-                  leaf(),
+  const PackedBuffers w{leaf(), leaf(), leaf(), leaf(), leaf(), floats(), floats(), floats()[0]};
+  const XLA_FFI_Buffer* y;
+  const Call call{x,
+                  w,
                   leaf(),
                   integers(),
                   integers(),
                   integers(),
                   integers(),
-                  floats(),
-                  buffers.NextFloats(),
-                  buffers.NextFloats(),
-                  buffers.NextFloats()[0],
+                  ffi::BufferR3<ffi::F32>(y = buffers.Next()),
                   Read<Settings>()};
-  Run(call, {3, [](std::function<void()> work) { std::thread(work).detach(); }});
-  std::fwrite(call.y.typed_data(), 1, call.y.size_bytes(), stdout);
+  Run(call, workers);
+  return ffi::AnyBuffer(y);
+}
+
+ffi::AnyBuffer RunAttention(Buffers& buffers, const Workers& workers) {
+  const int64_t count = Read<int64_t>();
+  const ffi::BufferR1<ffi::S64> numbers(buffers.Next());
+  AttentionCall call{
+      {numbers.typed_data(), numbers.element_count()}, {}, ffi::AnyBuffer(buffers.Next())};
+  for (int64_t i = 0; i < count; ++i) call.buffers.emplace_back(buffers.Next());
+  Run(call, workers);
+  return call.y;
+}
+
+}  // namespace
+
+// Its argument is the name of the call's target.
+int main(int, char** arguments) try {
+  Buffers buffers;
+  const Workers workers{3, [](std::function<void()> work) { std::thread(work).detach(); }};
+  const bool is_attention = std::string_view(arguments[1]) == "jaxquant_attention";
+  const ffi::AnyBuffer y = (is_attention ? RunAttention : RunMatmul)(buffers, workers);
+  std::fwrite(y.untyped_data(), 1, y.size_bytes(), stdout);
   std::fflush(stdout);
   std::_Exit(0);  // Helpers may still be waiting for work.
 } catch (const std::exception& error) {

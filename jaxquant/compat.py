@@ -17,6 +17,13 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def with_equations(closed: Jaxpr, eqns: list[JaxprEqn]) -> Jaxpr:
+    """The same jaxpr, with its constants, computed by other equations."""
+    jaxpr, _ = open_jaxpr(closed)
+    replaced = jaxpr.replace(eqns=eqns)
+    return replaced if jaxpr is closed else closed.replace(jaxpr=replaced)
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many operands of a `scan` are constants, and how many carries.
 

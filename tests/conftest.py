@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from harness import emulation
 from jaxquant import compat
-from jaxquant.native.library import load_failure
+from jaxquant.native import library
 
 pytest_plugins = ["pytester", "tests.sampling"]
 
@@ -82,6 +82,8 @@ def default_backend(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("JAXQUANT_TUNING", str(tmp_path_factory.getbasetemp() / "untuned.json"))
     monkeypatch.delenv("JAXQUANT_BACKEND", raising=False)
     monkeypatch.delenv("JAXQUANT_INTERPRET", raising=False)
+    # Results are then the same on every CPU. Tests of the others ask for the `unit` fixture.
+    monkeypatch.setenv(library.UNIT_VARIABLE, "none")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -110,9 +112,22 @@ def allow_rank_promotion():
 
 @pytest.fixture
 def native(request):
-    if failure := load_failure():
+    if failure := library.load_failure():
         stop = pytest.fail if request.config.getoption("--require-native") else pytest.skip
         stop(f"no native kernel: {failure}")
+
+
+@pytest.fixture(params=["dots", "amx", "stand_in"])
+def unit(request, native, monkeypatch):
+    """Each way of multiplying bfloat16 values that this CPU has."""
+    monkeypatch.setenv(library.UNIT_VARIABLE, request.param)
+    if library.bfloat16_unit().name != request.param.upper() or request.config.getoption(
+        "--emulate"
+    ):
+        pytest.skip("this CPU lacks it")
+    jax.clear_caches()  # A program keeps the unit that it was lowered with.
+    yield library.bfloat16_unit()
+    jax.clear_caches()
 
 
 @pytest.fixture(params=["jnp", "native"])

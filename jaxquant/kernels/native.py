@@ -11,28 +11,42 @@ from jax import lax
 from jaxquant.formats.elements import Element, Packing, Table
 from jaxquant.formats.format import element_of, group_length, has_byte_scales
 from jaxquant.formats.packing import CHUNK
-from jaxquant.formats.qarray import QArray, RotatedQArray, group_length_or_zero, groups_fill_chunks
+from jaxquant.formats.qarray import (
+    QArray,
+    RotatedQArray,
+    depth_of,
+    group_length_or_zero,
+    groups_fill_chunks,
+)
 from jaxquant.formats.scales import byte_scale_values
 from jaxquant.formats.trees import Shaped
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product
-from jaxquant.kernels.routing import flat_bounds, flat_index
+from jaxquant.kernels.routing import flat_bounds, flat_index, plain_types
 from jaxquant.kernels.window import Window
 from jaxquant.native import library
+from jaxquant.native.library import Unit
 
 _MOST_GEMV_ROWS = 3  # kMostGemvRows in codes.h
 _MOST_SUMMED_ROWS, _MOST_SUMMED_DEPTH = 4, 512  # As in weighted_sum.h
+_LEAST_ROUNDED_ROWS = 32  # With fewer, decoding to bfloat16 costs more than it saves.
 
 
 def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | None:
     if not isinstance(w, QArray):
         return "it takes only quantized weights"
-    if not groups_fill_chunks(w) and group_length_or_zero(w) != CHUNK // 2:
-        return f"group_size={w.format.group_size} is not {CHUNK // 2} or a multiple of {CHUNK}"
-    return library.load_failure()
+    return group_refusal(w) or library.load_failure()
+
+
+def group_refusal(q: QArray) -> str | None:
+    if groups_fill_chunks(q) or group_length_or_zero(q) == CHUNK // 2:
+        return None
+    return f"group_size={q.format.group_size} is not {CHUNK // 2} or a multiple of {CHUNK}"
 
 
 def describe(x: Shaped, q: QArray, product: Product, device: Device) -> str:
+    if unit := _unit(x.dtype, x.shape[-2], product):
+        return f"{unit} GEMM"
     has_multirow_gemv = groups_fill_chunks(q) and (
         element_of(q.format).packing is Packing.NIBBLES or q.format.element == "int8"
     )
@@ -45,6 +59,14 @@ def describe(x: Shaped, q: QArray, product: Product, device: Device) -> str:
     most_rows = _MOST_GEMV_ROWS if has_multirow_gemv else 1
     is_gemv = x.shape[-2] <= most_rows and not product.transposed
     return f"{library.instructions()} {'GEMV' if is_gemv else 'batch-reduce GEMM'}"
+
+
+def _unit(dtype: np.dtype, rows: int, product: Product) -> Unit:
+    """A unit rounds both operands to bfloat16, so the caller must have accepted as much."""
+    if rows < _LEAST_ROUNDED_ROWS or not (product.compute or dtype == jnp.bfloat16):
+        return Unit.NONE
+    unit = library.bfloat16_unit()
+    return Unit.NONE if product.compute and unit is Unit.DOTS else unit  # Bytes are faster still.
 
 
 def takes_rotation(operands: Operands, product: Product) -> bool:
@@ -62,9 +84,13 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     if product.window and not product.transposed:
         positions, runs, run_length = _patch_offsets(product.window)
         inner = math.prod(product.window.image)
-    x = x.astype(jnp.float32).reshape(parts, -1, inner)
+    rows = plain_types(operands, product, device)[0].shape[-2]
+    bfloat16_unit = _unit(x.dtype, rows, product)
+    # The kernels widen rows as they lay them out. A few weighted sums read x where it lies.
+    is_widened = x.dtype == jnp.bfloat16 and positions is None and rows >= _LEAST_ROUNDED_ROWS
+    x = (x if is_widened else x.astype(jnp.float32)).reshape(parts, -1, inner)
 
-    element, is_int8 = element_of(q.format), product.compute == "int8"
+    element, is_int8 = element_of(q.format), product.compute == "int8" and not bfloat16_unit
     table, unit = _in_small_integers(element) if is_int8 else (element.table or (), 1.0)
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
@@ -76,23 +102,19 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         (*by_row, q.block_scales, centre, input_scales),
     )
     optional = [offsets, *by_matrix, matrices, bounds, positions, runs]
-    settings = library.Settings(
+    settings = settings_of(q)._replace(
         given=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
-        bits=element.bits,
-        exponent_bits=0 if element.float8 is None else jnp.finfo(element.float8).nexp,
-        group=group_length(q.format, q.shape[-1]),
-        block=q.format.double_quant or q.format.scale_block,
-        scale_bits=q.format.scale_bits,
         run_length=run_length,
         interleaved=math.prod(q.shape[q.ndim - 2 - interleaved : -2]),
-        instructions=library.INSTRUCTIONS.index(library.instructions()),
+        bfloat16_unit=bfloat16_unit,
         transposed=product.transposed,
         int8=is_int8,
         most_swamped=product.second_byte.value,
     )
     # Under `shard_map` the result varies as x does, which its type must say.
     result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])
-    y = jax.ffi.ffi_call(library.TARGET, jax.typeof(x).update(shape=result_shape, weak_type=False))(
+    result = jax.typeof(x).update(shape=result_shape, dtype=np.dtype(np.float32), weak_type=False)
+    y = jax.ffi.ffi_call(library.TARGET, result)(
         x,
         codes,
         scales,
@@ -103,6 +125,19 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
     return product.finish(y.reshape(shape), bias)
+
+
+def settings_of(q: QArray) -> library.Settings:
+    """Those that follow from the format and the CPU."""
+    element = element_of(q.format)
+    return library.Settings(
+        bits=element.bits,
+        exponent_bits=0 if element.float8 is None else jnp.finfo(element.float8).nexp,
+        group=group_length(q.format, depth_of(q)),
+        block=q.format.double_quant or q.format.scale_block,
+        scale_bits=q.format.scale_bits,
+        instructions=library.INSTRUCTIONS.index(library.instructions()),
+    )
 
 
 def _as_stored(leaf: jax.Array, interleaved: int) -> jax.Array:

@@ -36,13 +36,15 @@ JQ_INLINE Floats AddSpan(Floats total, Ints dot, const float* group, const Span&
   return MulAdd(Splat(span.sum), Load(group + kLanes), total);
 }
 
-// One row of x. That of a convolution is collected in `patch`, which has kLanes floats to spare.
+// One row of x in floats. If it must be made, it is put in `patch`, which has kLanes to spare.
 JQ_INLINE const float* ReadRow(const Problem& p, int64_t row, float* patch) {
   const Patches v = p.patches;
   row = p.place(row);
-  if (!v.positions) return p.x + row * p.inner();
+  if (p.x.type != Type::kFloat32) return LoadRange(p.x, row * p.inner(), p.inner(), patch), patch;
+  const auto* x = static_cast<const float*>(p.x.data);
+  if (!v.positions) return x + row * p.inner();
   const float* start =
-      p.x + row / v.position_count * v.image_size + v.positions[row % v.position_count];
+      x + row / v.position_count * v.image_size + v.positions[row % v.position_count];
   const int64_t whole = (v.run_length - 1) / kLanes * kLanes;
   float* out = patch;
   for (int64_t j = 0; j < v.run_count; ++j, out += v.run_length) {
@@ -51,6 +53,16 @@ JQ_INLINE const float* ReadRow(const Problem& p, int64_t row, float* patch) {
     Store(out + whole, LoadFirst(run + whole, v.run_length - whole));
   }
   return patch;
+}
+
+// The same in the coordinates of the row's matrix. It may be null if the row meets none.
+inline const float* ReadRotatedRow(const Problem& p, int64_t row, float* copy) {
+  const float* x = ReadRow(p, row, copy);
+  if (!p.w.input_scales) return x;
+  const Segment* segment = p.segment_of(row);
+  if (!segment) return nullptr;
+  Rotate(x, p.w, segment->matrix, copy);
+  return copy;
 }
 
 // Brings the 32 bytes of a chunk into the order of a layout's quads.
@@ -96,17 +108,12 @@ class Activations {
         starts_(SpanCount()),
         second_bytes_(kInteger ? CeilDiv(rows_, task_rows_) : 0) {
     ParallelFor(workers, CeilDiv(rows_, task_rows_), kWait, [&](int64_t task) {
-      const Scratch<float> copy(p.patches.positions || p.w.input_scales ? p.inner() + kLanes : 0);
+      const bool is_read_in_place =
+          p.x.type == Type::kFloat32 && !p.patches.positions && !p.w.input_scales;
+      const Scratch<float> copy(is_read_in_place ? 0 : p.inner() + kLanes);
       const int64_t end = first + std::min(rows_, (task + 1) * task_rows_);
       for (int64_t row = first + task * task_rows_; row < end; ++row) {
-        const float* x = ReadRow(p, row, copy.data());
-        if (p.w.input_scales) {
-          const Segment* segment = p.segment_of(row);
-          if (!segment) continue;
-          Rotate(x, p.w, segment->matrix, copy.data());
-          x = copy.data();
-        }
-        Prepare(row, x);
+        if (const float* x = ReadRotatedRow(p, row, copy.data())) Prepare(row, x);
       }
     });
   }
@@ -193,7 +200,8 @@ class Activations {
       Unroll<Parts>([&](auto part) JQ_LAMBDA {
         *Spans(row, span + part) = SpanOf(rounding.scales[part], rounding.sums[part]);
         *Starts(row, span + part) = rounding.sums[part] * level_shift_;
-        if (most_swamped < 16) swamped_parts |= rounding.NeedsSecondByte(part, most_swamped) << part;
+        if (most_swamped < 16)
+          swamped_parts |= rounding.NeedsSecondByte(part, most_swamped) << part;
       });
       if (swamped_parts) AddSecondBytes<Parts>(row, first, count, values, swamped_parts);
     }

@@ -16,6 +16,14 @@ JQ_INLINE Floats Add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
 JQ_INLINE Floats Sub(Floats a, Floats b) { return _mm256_sub_ps(a, b); }
 JQ_INLINE Floats Mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
 JQ_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+JQ_INLINE Floats Div(Floats a, Floats b) { return _mm256_div_ps(a, b); }
+
+// It is NaN if `b` is. If only `a` is, it may be either.
+JQ_INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+JQ_INLINE Floats IfGreater(Ints a, Ints b, Floats then, Floats otherwise) {
+  return _mm256_blendv_ps(otherwise, then, _mm256_castsi256_ps(_mm256_cmpgt_epi32(a, b)));
+}
 
 JQ_INLINE Ints SplatInt(int32_t value) { return _mm256_set1_epi32(value); }
 JQ_INLINE Ints LoadInts(const void* p) { return _mm256_loadu_si256(static_cast<const Ints*>(p)); }

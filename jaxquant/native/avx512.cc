@@ -4,5 +4,6 @@
 #define JQ_VECTORS "avx512.h"
 #define JQ_FEATURES "avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq"
 #define JQ_HAS_DOTS 0
+#define JQ_KNOWS_BFLOAT16 JQ_ASSEMBLES_AMX
 #include "kernels.h"
 #endif

@@ -15,6 +15,12 @@ JQ_INLINE Floats Add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
 JQ_INLINE Floats Sub(Floats a, Floats b) { return _mm512_sub_ps(a, b); }
 JQ_INLINE Floats Mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
 JQ_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+JQ_INLINE Floats Div(Floats a, Floats b) { return _mm512_div_ps(a, b); }
+JQ_INLINE Floats Max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+JQ_INLINE Floats IfGreater(Ints a, Ints b, Floats then, Floats otherwise) {
+  return _mm512_mask_blend_ps(_mm512_cmpgt_epi32_mask(a, b), otherwise, then);
+}
 
 JQ_INLINE Ints SplatInt(int32_t value) { return _mm512_set1_epi32(value); }
 JQ_INLINE Ints LoadInts(const void* p) { return _mm512_loadu_si512(p); }

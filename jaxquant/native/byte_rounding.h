@@ -72,13 +72,12 @@ class ByteRounding {
   template <class F>
   JQ_INLINE void ForEachVector(int part, F use) const {
     for (int64_t c = 0; c < chunks_; ++c) {
-      Unroll<kPartVectors>(
-          [&](auto i) JQ_LAMBDA { use(c * kChunk + (part * kPartVectors + i) * kLanes); });
+      Unroll<kPartVectors>([&](auto i)
+                               JQ_LAMBDA { use(c * kChunk + (part * kPartVectors + i) * kLanes); });
     }
   }
 
-  // Magnitudes are compared as integers, among which NaN and infinity are the largest.
-  JQ_INLINE Ints Sizes(int64_t at) const { return And(AsInts(Load(x_ + at)), SplatInt(INT32_MAX)); }
+  JQ_INLINE Ints Sizes(int64_t at) const { return MagnitudeBits(Load(x_ + at)); }
 
   JQ_INLINE Ints Codes(int part, int64_t at) const {
     return RoundToInts(Mul(Load(x_ + at), inverses_[part]));

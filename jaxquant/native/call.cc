@@ -6,16 +6,12 @@
 #include <initializer_list>
 #include <stdexcept>
 
-#include "instructions.h"
+#include "bfloat16_unit.h"
 #include "problem.h"
 #include "routing.h"
 
 namespace jaxquant {
 namespace {
-
-void Require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape) {
   const auto dims = buffer.dimensions();
@@ -38,34 +34,32 @@ Values AsValues(const ffi::AnyBuffer& buffer) {
   }
 }
 
-void ReadCodes(const Call& call, Problem& p) {
-  Weights& w = p.w;
-  Require(call.settings.bits >= 2 && call.settings.bits <= 8, "codes must have from 2 to 8 bits");
-  const bool is_float8 = call.settings.bits == 8 &&
-                         (call.settings.exponent_bits == 4 || call.settings.exponent_bits == 5);
-  Require(!call.settings.exponent_bits || (is_float8 && !p.int8),
+void ReadCodes(const PackedBuffers& buffers, const Settings& settings, Weights& w) {
+  Require(settings.bits >= 2 && settings.bits <= 8, "codes must have from 2 to 8 bits");
+  const bool is_float8 =
+      settings.bits == 8 && (settings.exponent_bits == 4 || settings.exponent_bits == 5);
+  Require(!settings.exponent_bits || (is_float8 && !settings.int8),
           "an 8-bit float must have 4 or 5 exponent bits, and float compute");
-  w.bits = call.settings.bits;
-  w.exponent_bits = call.settings.exponent_bits;
+  w.bits = settings.bits;
+  w.exponent_bits = settings.exponent_bits;
   const auto word = w.bits == 8   ? (is_float8 ? ffi::U8 : ffi::S8)
                     : w.bits == 4 ? ffi::U16
                                   : ffi::U32;
-  Require(call.codes.element_type() == word, "the type of the codes does not match their bits");
+  Require(buffers.codes.element_type() == word, "the type of the codes does not match their bits");
   const int64_t words = w.row_bytes() / ffi::ByteWidth(word);
-  Require(HasShape(call.codes, {w.matrices, w.channels, words}),
+  Require(HasShape(buffers.codes, {w.matrices, w.channels, words}),
           "the shape of the codes does not match x and the result");
-  Require(call.table.size() == 0 || (w.bits == 4 && call.table.size() == 16),
+  Require(buffers.table.size() == 0 || (w.bits == 4 && buffers.table.size() == 16),
           "a table must have 16 values, and 4-bit codes");
-  w.codes = static_cast<const uint8_t*>(call.codes.untyped_data());
-  w.table = call.table.size() ? call.table.begin() : nullptr;
+  w.codes = static_cast<const uint8_t*>(buffers.codes.untyped_data());
+  w.table = buffers.table.size() ? buffers.table.begin() : nullptr;
 }
 
-void ReadScales(const Call& call, Problem& p) {
-  Weights& w = p.w;
-  const ffi::AnyBuffer &scales = call.scales, &offsets = call.offsets;
-  const int64_t group = call.settings.group, bits = call.settings.scale_bits;
+void ReadScales(const PackedBuffers& buffers, const Settings& settings, Weights& w) {
+  const ffi::AnyBuffer &scales = buffers.scales, &offsets = buffers.offsets;
+  const int64_t group = settings.group, bits = settings.scale_bits;
   if (bits) {
-    w.block = call.settings.block;
+    w.block = settings.block;
     Require(bits >= 2 && bits <= 8 && w.block > 0 && w.block % 8 == 0 && w.block <= INT32_MAX,
             "integer scales must have from 2 to 8 bits, in blocks that are a multiple of 8");
     w.scale_bits = bits;
@@ -86,8 +80,7 @@ void ReadScales(const Call& call, Problem& p) {
           "offsets must have the shape of the scales, and integer codes");
 }
 
-void ReadBlocksOfIntegers(const ffi::AnyBuffer& block_scales, Problem& p) {
-  Weights& w = p.w;
+void ReadBlocksOfIntegers(const ffi::AnyBuffer& block_scales, Weights& w) {
   Require(w.scales.type == Type::kByte && (!w.has_offsets() || w.offsets.type == Type::kByte),
           "integer scales and offsets must be packed in uint8");
   w.block_scales = AsValues(block_scales);
@@ -97,9 +90,8 @@ void ReadBlocksOfIntegers(const ffi::AnyBuffer& block_scales, Problem& p) {
 }
 
 void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre, int64_t block,
-                ffi::Span<const float> tree, Problem& p) {
-  Weights& w = p.w;
-  if (w.scale_bits) return ReadBlocksOfIntegers(block_scales, p);
+                ffi::Span<const float> tree, Weights& w) {
+  if (w.scale_bits) return ReadBlocksOfIntegers(block_scales, w);
   if (w.scales.type != Type::kByte) return;
   Require(block >= 0 && tree.size() == 256, "uint8 scales need a block size and 256 tree values");
   const int64_t count = w.scale_count();
@@ -117,11 +109,11 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
 }
 
 // The buffers keep the shapes of a plain stack.
-void ReadInterleaving(int64_t count, Problem& p) {
-  Require(count > 0 && p.w.matrices % count == 0, "interleaved matrices must divide the stack");
-  Require(count == 1 || (!p.w.per_tensor && p.w.scales.type != Type::kByte),
+void ReadInterleaving(int64_t count, Weights& w) {
+  Require(count > 0 && w.matrices % count == 0, "interleaved matrices must divide the stack");
+  Require(count == 1 || (!w.per_tensor && w.scales.type != Type::kByte),
           "interleaved matrices need float scales for each channel");
-  p.w.interleaved = count;
+  w.interleaved = count;
 }
 
 void ReadRotation(const ffi::AnyBuffer& input_scales, Problem& p) {
@@ -169,11 +161,16 @@ void ReadRouting(const Integers& index, const Integers& bounds, int64_t parts, P
 
 Problem ReadProblem(const Call& call) {
   const auto in = call.x.dimensions(), out = call.y.dimensions();
+  Require(in.size() == 3, "x must have rank 3");
+  const bool may_be_narrow = !call.positions.element_count();
+  Require(
+      call.x.element_type() == ffi::F32 || (may_be_narrow && call.x.element_type() == ffi::BF16),
+      "the dtype of x must be float32, or bfloat16 if it holds no images");
   Require(call.x.element_count() > 0 && call.y.element_count() > 0,
           "x and the result must not be empty");
   Require(!(call.settings.int8 && call.settings.transposed),
           "int8 compute must contract the depth");
-  Require(call.codes.dimensions().size() == 3, "the codes must have three axes");
+  Require(!(call.settings.int8 && call.settings.unit), "int8 compute takes no bfloat16 unit");
 
   Problem p{};
   int64_t rows = in[1], inner = in[2];
@@ -187,16 +184,10 @@ Problem ReadProblem(const Call& call) {
   p.transposed = call.settings.transposed;
   p.int8 = call.settings.int8;
   p.most_swamped = std::clamp<int64_t>(call.settings.most_swamped, 0, 16);
-  p.x = call.x.typed_data();
+  p.x = AsValues(call.x);
   p.y = call.y.typed_data();
-  p.w.matrices = call.codes.dimensions()[0];
-  p.w.depth = call.settings.transposed ? out[2] : inner;
-  p.w.channels = call.settings.transposed ? inner : out[2];
-  p.w.unit = call.unit;
-  ReadCodes(call, p);
-  ReadScales(call, p);
-  ReadBlocks(call.block_scales, call.centre, call.settings.block, call.tree, p);
-  ReadInterleaving(call.settings.interleaved, p);
+  p.w = p.transposed ? ReadWeights(call.w, call.settings, inner, out[2])
+                     : ReadWeights(call.w, call.settings, out[2], inner);
   ReadRotation(call.input_scales, p);
   ReadRouting(call.index, call.bounds, in[0], p);
   return p;
@@ -204,18 +195,37 @@ Problem ReadProblem(const Call& call) {
 
 }  // namespace
 
+const XLA_FFI_Buffer* EmptyBuffer() {
+  static int64_t length = 0;
+  static const XLA_FFI_Buffer empty{
+      XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_S32, nullptr, 1, &length};
+  return &empty;
+}
+
+Weights ReadWeights(const PackedBuffers& buffers, const Settings& settings, int64_t channels,
+                    int64_t depth) {
+  Require(buffers.codes.dimensions().size() == 3, "the codes must have three axes");
+  Weights w{};
+  w.matrices = buffers.codes.dimensions()[0];
+  w.channels = channels, w.depth = depth, w.unit = buffers.unit;
+  ReadCodes(buffers, settings, w);
+  ReadScales(buffers, settings, w);
+  ReadBlocks(buffers.block_scales, buffers.centre, settings.block, buffers.tree, w);
+  ReadInterleaving(settings.interleaved, w);
+  return w;
+}
+
 void Run(const Call& call, const Workers& workers) {
-  static const Instructions best = BestInstructions();  // CPUID is slow in a virtual machine.
-  Require(best != kTooOld, "this CPU lacks the instructions that it needs");
+  const Machine machine = MachineFor(call.settings.instructions, call.settings.unit);
 #ifdef __x86_64__
-  const int64_t allowed = std::min<int64_t>(best, call.settings.instructions);
-  const auto matmul = allowed == kAvx512Vnni ? avx512_vnni::Matmul
-                      : allowed == kAvx512   ? avx512::Matmul
-                                             : avx2::Matmul;
+  const auto matmul = machine.instructions == kAvx512Vnni ? avx512_vnni::Matmul
+                      : machine.instructions == kAvx512   ? avx512::Matmul
+                                                          : avx2::Matmul;
 #else
   const auto matmul = neon::Matmul;
 #endif
   Problem p = ReadProblem(call);
+  p.unit = machine.unit;
   SumSegments(p, [&](const Problem& part) { matmul(part, workers); });
 }
 

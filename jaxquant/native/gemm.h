@@ -4,6 +4,18 @@
 
 namespace jaxquant::JQ_ISA {
 
+// From sums[strips][rows][kStripColumns] to the result.
+inline void WriteStrips(const Problem& p, const float* sums, int64_t rows, const Segment& block,
+                        int64_t column, int64_t columns) {
+  for (int64_t r = 0; r < block.rows; ++r) {
+    float* out = p.result(block.first + r) + column;
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      const float* sum = sums + (c / kStripColumns * rows + r) * kStripColumns;
+      StoreUpTo(out + c, Load(sum + c % kStripColumns), columns - c);
+    }
+  }
+}
+
 // Computes the rows of `block`, by `columns` columns from `column` on.
 template <class Strips, int Steps>
 void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<Steps>& x,
@@ -42,33 +54,28 @@ void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<S
       strip.next.Finish();
     }
   }
-
-  for (int64_t r = 0; r < rows; ++r) {
-    float* out = p.result(row + r) + column;
-    for (int64_t c = 0; c < columns; c += kLanes) {
-      const float* sum = sums.data() + (c / kStripColumns * rows + r) * kStripColumns;
-      StoreUpTo(out + c, Load(sum + c % kStripColumns), columns - c);
-    }
-  }
+  WriteStrips(p, sums.data(), rows, block, column, columns);
 }
 
 // A task's block of activations and its sums share L2.
 constexpr int64_t kMostRows = 192, kMostColumns = 128, kTasksPerWorker = 4;
 
 // Cuts a segment into even blocks of whole tiles.
-inline void AddBlocks(const Segment& segment, int64_t tile_rows, std::vector<Segment>& blocks) {
-  const int64_t even = CeilDiv(segment.rows, CeilDiv(segment.rows, kMostRows));
+inline void AddBlocks(const Segment& segment, int64_t most_rows, int64_t tile_rows,
+                      std::vector<Segment>& blocks) {
+  const int64_t even = CeilDiv(segment.rows, CeilDiv(segment.rows, most_rows));
   const int64_t rows = CeilDiv(even, tile_rows) * tile_rows;
   for (int64_t row = 0; row < segment.rows; row += rows) {
     blocks.push_back({segment.matrix, segment.first + row, std::min(rows, segment.rows - row)});
   }
 }
 
-// The workers share the activations, and each task takes some columns of one block.
-template <class Strips, int Steps>
-void Gemm(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segment>& blocks,
-          const Activations<Steps>& x, const Workers& workers) {
+// Calls multiply(block, column, columns) in tasks that each take some columns of one block.
+template <class F>
+void ForEachTask(const Problem& p, const std::vector<Segment>& blocks, int64_t most_columns,
+                 const Workers& workers, const F& multiply) {
   const int64_t count = blocks.size();
+  if (count == 0) return;
   // A helper would wake too late for a product of fewer multiplications. Decoding a weight costs
   // about as much as eight rows do.
   constexpr double kLeastShared = 4e6;
@@ -76,13 +83,12 @@ void Gemm(const Problem& p, const Kernel<Steps>& kernel, const std::vector<Segme
   const Workers team = is_small ? Workers{1, {}} : workers;
   const int64_t wanted = is_small ? 1 : CeilDiv(team.count * kTasksPerWorker, count);
   const int64_t columns =
-      std::min(kMostColumns, CeilDiv(p.outer(), wanted * kStripColumns) * kStripColumns);
+      std::min(most_columns, CeilDiv(p.outer(), wanted * kStripColumns) * kStripColumns);
   const int64_t column_tasks = CeilDiv(p.outer(), columns);
 
   ParallelFor(team, count * column_tasks, kLeave, [&](int64_t task) {
     const int64_t column = task % column_tasks * columns;
-    GemmTask<Strips>(p, kernel, x, blocks[task / column_tasks], column,
-                     std::min(columns, p.outer() - column));
+    multiply(blocks[task / column_tasks], column, std::min(columns, p.outer() - column));
   });
 }
 

@@ -1,6 +1,13 @@
 // Asks which instructions the CPU has. Not every compiler's runtime can say.
 #pragma once
 
+// Older compilers come with assemblers that lack AMX and AVX-512's bfloat16 instructions.
+#ifdef __clang__
+#define JQ_ASSEMBLES_AMX (__clang_major__ >= 13)
+#else
+#define JQ_ASSEMBLES_AMX (__GNUC__ >= 11)
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__APPLE__)

@@ -1,56 +1,11 @@
-// Chooses a kernel for a problem. Each instruction set has a .cc file that compiles this for its
-// instructions, into the namespace JQ_ISA. Only the code between the pragmas uses those; the
-// standard library is included before them, so that no shared inline function comes to need them.
+// Chooses a kernel for a product.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <memory>
-#include <numeric>
-#include <tuple>
-#include <type_traits>
-#include <vector>
-
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#elif defined(__clang__)
-#include <immintrin.h>
-#else
-// GCC 12 warns about the undefined vectors in its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-#endif
-
-#include "problem.h"
-#include "read_ahead.h"
-
-#define JQ_INLINE inline __attribute__((always_inline))
-#define JQ_LAMBDA __attribute__((always_inline))
-#define JQ_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
-#define JQ_BEGIN(features) \
-  JQ_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define JQ_END JQ_PRAGMA(clang attribute pop)
-#else
-#define JQ_BEGIN(features) JQ_PRAGMA(GCC push_options) JQ_PRAGMA(GCC target(features))
-#define JQ_END JQ_PRAGMA(GCC pop_options)
-#endif
+#include "prelude.h"
 
 JQ_BEGIN(JQ_FEATURES)
 
 // Each builds on those before it.
-#include JQ_VECTORS
-#include "simd.h"
-#include "float8.h"
-#include "dynamic_tree.h"
-#include "scales.h"
-#include "codes.h"
-#include "integer_codes.h"
-#include "float_codes.h"
 #include "arithmetic.h"
 #include "rotation.h"
 #include "byte_rounding.h"
@@ -63,6 +18,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "strips.h"
 #include "tile.h"
 #include "gemm.h"
+#include "bfloat16_gemm.h"
 #include "kernel_of.h"
 
 namespace jaxquant::JQ_ISA {
@@ -70,12 +26,17 @@ namespace jaxquant::JQ_ISA {
 template <class Strips, int Steps>
 __attribute__((noinline)) void Multiply(const Problem& p, const Kernel<Steps>& kernel,
                                         const Workers& workers) {
+#ifdef __x86_64__
+  if constexpr (Steps == kChunk) {
+    if (p.unit != Bfloat16Unit::kNone) return RoundedGemm<Strips>(p, kernel, workers);
+  }
+#endif
   std::vector<Segment> thin, blocks;
   for (const Segment& segment : p.segments) {
     if (segment.rows <= kernel.gemv_rows && !p.transposed) {
       thin.push_back(segment);
     } else {
-      AddBlocks(segment, kernel.tile_rows, blocks);
+      AddBlocks(segment, kMostRows, kernel.tile_rows, blocks);
     }
   }
   if (thin.empty() && p.rows >= kMostRows * kTasksPerWorker * workers.count * 2) {
@@ -83,7 +44,10 @@ __attribute__((noinline)) void Multiply(const Problem& p, const Kernel<Steps>& k
   }
   const Activations<Steps> x(p, kernel.order, kernel.levels, 0, p.rows, workers);
   if (!thin.empty()) Gemv(p, kernel, thin, x, workers);
-  if (!blocks.empty()) Gemm<Strips>(p, kernel, blocks, x, workers);
+  ForEachTask(p, blocks, kMostColumns, workers,
+              [&](const Segment& block, auto column, auto columns) {
+                GemmTask<Strips>(p, kernel, x, block, column, columns);
+              });
 }
 
 template <class Arithmetic, class Codes>
@@ -98,8 +62,12 @@ void Run(const Problem& p, const Workers& workers) {
 
 template <class Codes>
 void RunInFloats(const Problem& p, const Workers& workers) {
+#ifdef JQ_FLOATS_FROM
+  JQ_FLOATS_FROM::Matmul(p, workers);
+#else
   if (p.w.parts() == 2) return Run<FloatArithmetic, HalfChunkGroups<Codes>>(p, workers);
   Run<FloatArithmetic, Codes>(p, workers);
+#endif
 }
 
 template <class Codes>
@@ -148,3 +116,7 @@ void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
       return RunEitherWay<Int8Codes>(p, workers);
   }
 }
+
+#if defined(__x86_64__) && !JQ_HAS_DOTS
+bool jaxquant::JQ_ISA::PassesTrial(Bfloat16Unit unit) { return MultipliesExactly(unit); }
+#endif

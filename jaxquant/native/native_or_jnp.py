@@ -4,7 +4,7 @@ It is a primitive because the platform and the number of devices are known only 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,11 @@ class NativeOrJnp(NamedTuple):
 
     def __call__(self, *operands: Any, **static: Hashable) -> Any:
         flat, tree = jax.tree.flatten(operands)
-        if library.is_turned_off() or library.load_failure() or _have_mesh_or_symbols(flat):
+        if (
+            library.is_turned_off()
+            or library.load_failure()
+            or have_mesh_or_symbols(map(jax.typeof, flat))
+        ):
             return self.portable(*operands, **static)
         # The native one is far quicker to trace.
         types = jax.eval_shape(functools.partial(self.native, **static), *operands)
@@ -35,9 +39,9 @@ class NativeOrJnp(NamedTuple):
         return jax.tree.unflatten(result_tree, native_or_jnp_p.bind(*flat, call=call))
 
 
-def _have_mesh_or_symbols(arrays: Sequence[Any]) -> bool:
-    """The primitive's result types could carry neither."""
-    types = list(map(jax.typeof, arrays))
+def have_mesh_or_symbols(avals: Iterable[Any]) -> bool:
+    """A native call's result types could carry neither."""
+    types = list(avals)
     has_mesh = not all(t.sharding.mesh.empty for t in types)
     is_symbolic = any(jax.export.is_symbolic_dim(n) for t in types for n in t.shape)
     return has_mesh or is_symbolic or not jax.sharding.get_abstract_mesh().empty
@@ -62,11 +66,15 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any
     return jax.jvp(call.run, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *flat: Any, call: _Call, is_cpu: bool = False) -> Any:
+def may_call_native(ctx: mlir.LoweringRuleContext) -> bool:
     """`jax.export` refuses a foreign call, and XLA would gather a sharded operand for one."""
     context = ctx.module_context
     is_one_device = getattr(context.axis_context, "num_devices", None) == 1
-    is_native = is_cpu and is_one_device and not context.lowering_parameters.for_export
+    return is_one_device and not context.lowering_parameters.for_export
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *flat: Any, call: _Call, is_cpu: bool = False) -> Any:
+    is_native = is_cpu and may_call_native(ctx)
     return mlir.lower_fun(functools.partial(call.run, is_native=is_native))(ctx, *flat)
 
 

@@ -22,6 +22,15 @@ JQ_INLINE Floats Mul(Floats a, Floats b) { return {a.low * b.low, a.high * b.hig
 JQ_INLINE Floats MulAdd(Floats a, Floats b, Floats c) {
   return {vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
 }
+JQ_INLINE Floats Div(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
+JQ_INLINE Floats Max(Floats a, Floats b) {
+  return {vmaxq_f32(a.low, b.low), vmaxq_f32(a.high, b.high)};
+}
+
+JQ_INLINE Floats IfGreater(Ints a, Ints b, Floats then, Floats otherwise) {
+  return {vbslq_f32(vcgtq_s32(a.low, b.low), then.low, otherwise.low),
+          vbslq_f32(vcgtq_s32(a.high, b.high), then.high, otherwise.high)};
+}
 
 JQ_INLINE uint8x16_t AsBytes(int32x4_t v) { return vreinterpretq_u8_s32(v); }
 

@@ -13,6 +13,10 @@ namespace jaxquant {
 constexpr int64_t kChunk = 32;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+// What multiplies bfloat16 values. The stand-in is loops that do what AMX's instructions would.
+enum class Bfloat16Unit { kNone, kDots, kTiles, kStandIn };
 
 enum class Type { kAbsent, kByte, kFloat32, kBFloat16, kFloat16 };
 
@@ -101,8 +105,9 @@ struct Problem {
   bool int8;        // Quantize the activations and multiply integers.
   // A span takes a second byte if more sixteenths of its values than this are swamped.
   int64_t most_swamped;
-  const float* x;   // [rows, inner], or [images, image_size]
-  float* y;         // [rows, outer]
+  Bfloat16Unit unit;  // If there is one, both operands are rounded for it. Never with `int8`.
+  Values x;           // [rows, inner], or float32 [images, image_size]
+  float* y;           // [rows, outer]
 
   int64_t inner() const { return transposed ? w.channels : w.depth; }
   int64_t outer() const { return transposed ? w.depth : w.channels; }

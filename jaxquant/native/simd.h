@@ -7,13 +7,16 @@ constexpr int kBlocks = kLanes / 4;
 constexpr int kChunkVectors = kChunk / kLanes;
 constexpr int kCacheLine = 64;
 
-// Calls f(0) to f(N - 1), each index a compile-time constant.
-template <int N, int I = 0, class F>
+template <class F, int... I>
+JQ_INLINE void UnrollOver(F& f, std::integer_sequence<int, I...>) {
+  (f(std::integral_constant<int, I>()), ...);
+}
+
+// Calls f(0) to f(N - 1), each index a compile-time constant. Recursion would take the compiler
+// time in proportion to the square of N.
+template <int N, class F>
 JQ_INLINE void Unroll(F&& f) {
-  if constexpr (I < N) {
-    f(std::integral_constant<int, I>());
-    Unroll<N, I + 1>(f);
-  }
+  UnrollOver(f, std::make_integer_sequence<int, N>());
 }
 
 // Calls f(n) with n as a compile-time constant, for n from 1 to Most.
@@ -69,6 +72,27 @@ JQ_INLINE Ints Reduce(Ints v, F combine) {
   return v;
 }
 
+JQ_INLINE float FirstLane(Floats v) { return FloatOfBits(FirstLane(AsInts(v))); }
+
+JQ_INLINE float MaxOfLanes(Floats v) {
+  const auto larger = [&](Ints a, Ints b)
+                          JQ_LAMBDA { return AsInts(Max(AsFloats(a), AsFloats(b))); };
+  return FirstLane(AsFloats(Reduce(AsInts(v), larger)));
+}
+
+JQ_INLINE float SumOfLanes(Floats v) {
+  const auto sum = [&](Ints a, Ints b) JQ_LAMBDA { return AsInts(Add(AsFloats(a), AsFloats(b))); };
+  return FirstLane(AsFloats(Reduce(AsInts(v), sum)));
+}
+
+// Magnitudes are ordered as these integers are, with NaN last.
+JQ_INLINE Ints MagnitudeBits(Floats v) { return And(AsInts(v), SplatInt(INT32_MAX)); }
+
+// The largest of some `MagnitudeBits`.
+JQ_INLINE float LargestMagnitude(Ints bits) {
+  return FloatOfBits(FirstLane(Reduce(bits, [&](Ints a, Ints b) JQ_LAMBDA { return Max(a, b); })));
+}
+
 // In place of a stride, for chunks of `Bytes` bytes that follow each other. They are dealt to the
 // lanes in the order that takes the fewest loads.
 template <int Bytes>
@@ -99,6 +123,19 @@ JQ_INLINE void LoadTransposed(const void* first, Stride stride, Ints (&words)[4]
   words[1] = ZipHigh<8>(a, b);
   words[2] = ZipLow<8>(c, d);
   words[3] = ZipHigh<8>(c, d);
+}
+
+// From in[rows][columns] to out[columns][rows]. kLanes divides the rows, and 4 the columns.
+inline void Transpose(const float* in, int64_t in_stride, int64_t rows, int64_t columns, float* out,
+                      int64_t out_stride) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += 4) {
+      Ints words[4];
+      LoadTransposed(in + r * in_stride + c, in_stride * int64_t{sizeof(float)}, words);
+      Unroll<4>([&](auto j)
+                    JQ_LAMBDA { Store(out + (c + j) * out_stride + r, AsFloats(words[j])); });
+    }
+  }
 }
 
 // Lane i is the sum of all the lanes of v[i].

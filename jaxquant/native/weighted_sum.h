@@ -52,7 +52,8 @@ inline void SumChannels(const Problem& p, const Kernel<kChunk>& kernel, const Se
     tile.channels = std::min(kBlockSteps, end - channel);
     tile.groups = w.groups;
     for (int r = 0; r < segment.rows; ++r) {
-      tile.x[r] = p.x + p.place(segment.first + r) * w.channels + channel;
+      tile.x[r] =
+          static_cast<const float*>(p.x.data) + p.place(segment.first + r) * w.channels + channel;
     }
     scales.Decode(channel * w.groups, tile.channels * w.groups, kernel.levels.zero, affine.data(),
                   affine.data() + kBlockSteps * w.groups);
@@ -70,7 +71,7 @@ inline void SumChannels(const Problem& p, const Kernel<kChunk>& kernel, const Se
 
 inline bool AreWeightedSums(const Problem& p) {
   const auto is_thin = [](const Segment& segment) { return segment.rows <= kMostSummedRows; };
-  return p.w.depth <= kMostSummedDepth &&
+  return p.w.depth <= kMostSummedDepth && p.x.type == Type::kFloat32 &&
          std::all_of(p.segments.begin(), p.segments.end(), is_thin);
 }
 

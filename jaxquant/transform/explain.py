@@ -19,16 +19,19 @@ from jaxquant.ops import explain as one_product
 from jaxquant.ops import rounded_product
 from jaxquant.ops.product import kernel_types, operands_of, product_p
 from jaxquant.ops.spec import Options, checked_options
-from jaxquant.transform.jaxprs import equations, inner_jaxprs
+from jaxquant.transform.attention import fused
+from jaxquant.transform.attention.rewrite import unfused_in
+from jaxquant.transform.jaxprs import ATTENTION, equations, inner_jaxprs
 from jaxquant.transform.low_precision import LowPrecision
 from jaxquant.transform.quantized import checked_argnums, interpret
 from jaxquant.transform.tables import fold, table
 from jaxquant.transform.tracing import array_paths, is_quantized, split_arrays, trace
-from jaxquant.transform.weight import LOOKUP, MARK, REWRITE, ROUNDED, WRITE
+from jaxquant.transform.weight import ATTEND, LOOKUP, MARK, REWRITE, ROUNDED, UNFUSED, WRITE
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _OUR_OWN = ("_quantize", "_dequantize")  # The products in these are rotations, and not the model's.
 _PACKED_USES = {
+    ATTEND: "fused attention, which reads it packed",
     LOOKUP: "lookup, which decodes only the rows that it takes",
     WRITE: "write, which quantizes only the new rows",
     REWRITE: "replacement, which quantizes all of the new values",
@@ -65,8 +68,9 @@ def explain(
 
     `explain(fn, qparams, *args)` traces `quantized(fn)(qparams, *args)`. It gives a line for each
     use of each weight, with its path, its shape, and its kernel or the operation that forces it to
-    be dequantized. Layers that differ only in their number share a line. The last line gives the
-    share of all multiply-adds that run on kernels, counting a `while` loop's body once.
+    be dequantized. Layers that differ only in their number share a line. A line for attention has
+    the shape of its scores, and says whether it is fused. The last line gives the share of all
+    multiply-adds that run on kernels, counting a `while` loop's body once.
 
     If `fn` is from `low_precision`, its own options count, and the last line gives its precisions.
 
@@ -133,8 +137,19 @@ def _explain_function(
     for path, members in fold(names, kinds):
         shape, use = kinds[members[0]]
         rows.append((path, "x".join(map(str, shape)), _in_words(use, rounding)))
+    rows += [] if rounding else _attention_rows(traced.jaxpr, jaxpr, options)
     summary = _precisions(rounding) if rounding else _summary(*_multiply_adds(jaxpr))
     return f"{table(rows)}\n{summary}" if rows else summary
+
+
+def _attention_rows(written: Any, interpreted: Any, options: Options) -> list[tuple[str, str, str]]:
+    found = [
+        (eqn.params["pattern"].shape, fused.describe(eqn))
+        for eqn in equations(interpreted)
+        if eqn.primitive.name == ATTENTION
+    ]
+    found += [(own.shape, f"XLA, because {own.reason}") for own in unfused_in(written, options)]
+    return [("attention", "x".join(map(str, shape)), how) for shape, how in dict.fromkeys(found)]
 
 
 def _uses_in(jaxpr: Any, arrays: Sequence[Any]) -> dict[int, list[_Use]]:
@@ -160,6 +175,8 @@ def _in_words(use: _Use, rounding: LowPrecision | None) -> str:
         return f"XLA's dot, in {rounding.forward or 'floats'}"
     if rounding and use.operation == LOOKUP:
         return "lookup"
+    if use.operation.startswith(UNFUSED):
+        return f"keeps attention from being fused, because {use.operation.removeprefix(UNFUSED)}"
     if use.operation in _PACKED_USES:
         return _PACKED_USES[use.operation]
     words = f"{'in floats' if rounding else 'dequantized'} for {use.operation}"
@@ -226,6 +243,8 @@ def _own_multiply_adds(eqn: JaxprEqn) -> tuple[int, int]:
         spec, types = eqn.params["spec"], kernel_types(operands_of(eqn), eqn.params["spec"])
         count = math.prod(spec.rows_shape(types.x)) * spec.outer(types.w)
         return count * isinstance(types.w, QArray), count
+    if eqn.primitive.name == ATTENTION:
+        return (count := fused.multiply_adds(eqn)), count
     if eqn.primitive.name not in _PRODUCTS:
         return 0, 0
     avals: list[Any] = [var.aval for var in (eqn.invars[1], *eqn.outvars)]

@@ -9,13 +9,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxquant.compat import open_jaxpr
 from jaxquant.transform import custom_rules, eager, nested, rules, writes
-from jaxquant.transform.jaxprs import Atom, bind, last_uses
+from jaxquant.transform.attention import fused
+from jaxquant.transform.jaxprs import ATTENTION, Atom, bind, last_uses
 from jaxquant.transform.state import is_state
 from jaxquant.transform.weight import Value, Weight, values_of
 from jaxquant.transform.writes import VaryingAxes
 
-_COMPILED_WHOLE = ("scan", "cond", "while", "shard_map")
-_NESTED_RULES = nested.RULES | custom_rules.RULES
+_COMPILED_WHOLE = ("scan", "cond", "while", "shard_map", ATTENTION)
+_NESTED_RULES = nested.RULES | custom_rules.RULES | {ATTENTION: fused.with_weights}
 
 
 def evaluate(closed: Jaxpr, args: Sequence[Value], varying: Sequence[set[int]] = ()) -> list[Value]:

@@ -26,6 +26,7 @@ MOVES = (
 )
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated", product_p.name)
 
+ATTENTION = "jaxquant_attention"  # The primitive of attention/fused.py.
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 CALLS = ("jit", "remat2", *CUSTOM_CALLS)  # Each runs one jaxpr, once, on its operands.
 _ONE_TO_ONE = ("device_put", "optimization_barrier")
@@ -44,7 +45,8 @@ def last_uses(jaxpr: Jaxpr) -> dict[Var, int]:
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
-    return [] if eqn.primitive is product_p else list(jaxprs_in_params(eqn.params))
+    is_kernel = eqn.primitive.name in (product_p.name, ATTENTION)
+    return [] if is_kernel else list(jaxprs_in_params(eqn.params))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

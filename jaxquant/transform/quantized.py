@@ -14,6 +14,7 @@ from jaxquant.formats.qarray import is_qarray
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops.spec import Options, check_options, checked_options
 from jaxquant.transform.adapted import Adapted, AdaptedWeight
+from jaxquant.transform.attention.rewrite import with_fused_attention
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.lineage import lineage_of
@@ -33,8 +34,8 @@ def quantized(
     """Returns a function like `fn` that accepts a `QArray` wherever `fn` takes a float array.
 
     Products with a quantized weight run on the kernels, and lookups decode only the rows that they
-    take. Any other use dequantizes the weight. It also takes what `lora.attach` returns. Wrap the
-    result in `jax.jit` for speed.
+    take. Any other use dequantizes the weight. It also takes what `lora.attach` returns. On a CPU,
+    attention runs as one fused kernel. Wrap the result in `jax.jit` for speed.
 
     Args:
       fn: any JAX function. Only arrays are traced; other arguments reach it as they are.
@@ -126,7 +127,8 @@ def interpret(
         else as_operand(array, options, False, str(i) if is_labelled else None)
         for i, array in enumerate(arrays)
     ]
-    return as_arrays(evaluate(traced.jaxpr, operands), traced.result_paths, state, lineage)
+    results = evaluate(with_fused_attention(traced.jaxpr, options), operands)
+    return as_arrays(results, traced.result_paths, state, lineage)
 
 
 def as_operand(array: Any, options: Options, is_state: bool, label: str | None) -> Any:

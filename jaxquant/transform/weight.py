@@ -32,6 +32,7 @@ Multiplier = Callable[[Any, Dot], jax.Array]
 MARK = "jaxquant.use"
 # Any other use dequantizes the weight. ROUNDED is a product that `low_precision` rounds.
 LOOKUP, WRITE, REWRITE, ROUNDED = "<lookup>", "<write>", "<rewrite>", "<rounded>"
+ATTEND, UNFUSED = "<attend>", "<unfused>"  # The second is followed by the reason.
 
 
 class SliceLimits(NamedTuple):

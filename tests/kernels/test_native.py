@@ -74,6 +74,7 @@ def call_handler(**changes):
         "int8": False,
         "most_swamped": np.int64(6),
         "instructions": np.int64(3),
+        "bfloat16_unit": np.int64(0),
         "bits": np.int64(4),
         "exponent_bits": np.int64(0),
         "group": np.int64(32),

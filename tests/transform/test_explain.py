@@ -114,6 +114,7 @@ def test_every_weight_of_a_mixture_of_experts_is_on_a_kernel(backend, normal):
     q = jq.quantize_params(decoder, params, tokens, format="int4", embeddings=True)
     uses = {path: use for path, _, use in rows_of(jq.explain(decoder, q, tokens, backend=backend))}
     assert uses.pop("embedding").startswith("lookup")
+    assert uses.pop("attention").startswith("XLA" if backend == "jnp" else "native")
     assert all(use.startswith(backend) for use in uses.values())
     assert "routed" in uses["layers/0/down"]
     assert "ragged" in uses["layers/1/down"]

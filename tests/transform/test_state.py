@@ -360,7 +360,8 @@ def test_state_that_must_be_decoded_is_still_right(change, normal):
 
 def test_explain_names_the_writes_and_the_kernels(normal):
     text = jq.explain(make_step(READS["repeat"]), *inputs(normal), state_argnums=0, backend="jnp")
-    lines = [line.split(None, 2) for line in text.splitlines()[:-1]]
+    *lines, attention = [line.split(None, 2) for line in text.splitlines()[:-1]]
+    assert attention[2] == "XLA, because the back end jnp was asked for by name"
     uses = [(path, use[:5]) for path, _, use in lines]
     assert uses == [("k", "write"), ("k", "jnp ("), ("v", "write"), ("v", "jnp (")]
     assert "transposed" in lines[-1][-1]

@@ -1,0 +1,12 @@
+// Attention for an Arm CPU with dot products.
+#ifdef __aarch64__
+#define JQ_ISA neon
+#define JQ_VECTORS "neon.h"
+#ifdef __clang__
+#define JQ_FEATURES "dotprod"
+#else
+#define JQ_FEATURES "arch=armv8.2-a+dotprod"
+#endif
+#define JQ_HAS_DOTS 1
+#include "attention.h"
+#endif
