@@ -1,6 +1,7 @@
 """Builds the optional native CPU kernel. Everything else is in pyproject.toml."""
 
 import importlib.util
+import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,11 +42,14 @@ class BuildOnce(build_ext):
             super().run()
 
     def build_extension(self, extension: Extension) -> None:
-        """Compiles the files side by side, since each instruction set takes half a minute."""
+        """Compiles a file on each core. Those of the products take longest, so they go first."""
         compile_files = self.compiler.compile
 
         def compile_each(sources: list[str], **options: Any) -> list[str]:
-            with ThreadPoolExecutor() as pool:
+            sources = sorted(
+                sources, key=lambda name: not Path(name).stem.startswith(("avx", "neon"))
+            )
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
                 return list(pool.map(lambda name: compile_files([name], **options)[0], sources))
 
         self.compiler.compile = compile_each

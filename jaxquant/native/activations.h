@@ -36,15 +36,20 @@ JQ_INLINE Floats AddSpan(Floats total, Ints dot, const float* group, const Span&
   return MulAdd(Splat(span.sum), Load(group + kLanes), total);
 }
 
+// Where in the images a patch starts.
+JQ_INLINE const float* PatchOf(const Problem& p, int64_t place) {
+  const Patches& v = p.patches;
+  const auto* image = static_cast<const float*>(p.x.data) + place / v.position_count * v.image_size;
+  return image + v.positions[place % v.position_count];
+}
+
 // One row of x in floats. If it must be made, it is put in `patch`, which has kLanes to spare.
 JQ_INLINE const float* ReadRow(const Problem& p, int64_t row, float* patch) {
   const Patches v = p.patches;
   row = p.place(row);
   if (p.x.type != Type::kFloat32) return LoadRange(p.x, row * p.inner(), p.inner(), patch), patch;
-  const auto* x = static_cast<const float*>(p.x.data);
-  if (!v.positions) return x + row * p.inner();
-  const float* start =
-      x + row / v.position_count * v.image_size + v.positions[row % v.position_count];
+  if (!v.positions) return static_cast<const float*>(p.x.data) + row * p.inner();
+  const float* start = PatchOf(p, row);
   const int64_t whole = (v.run_length - 1) / kLanes * kLanes;
   float* out = patch;
   for (int64_t j = 0; j < v.run_count; ++j, out += v.run_length) {
@@ -102,16 +107,19 @@ class Activations {
         first_(first),
         rows_(rows),
         span_stride_(rows < kLineRows ? rows : (CeilDiv(rows, kLineRows) | 1) * kLineRows),
-        task_rows_(CeilDiv(kTaskValues, p.inner())),
+        task_rows_(CeilDiv(kTaskValues * (HasSpansInImage() ? 4 : 1), p.inner())),
         steps_(CeilDiv(chunks, kBlockChunks) * rows_ * kBlockSteps),
         spans_(SpanCount()),
         starts_(SpanCount()),
         second_bytes_(kInteger ? CeilDiv(rows_, task_rows_) : 0) {
     ParallelFor(workers, CeilDiv(rows_, task_rows_), kWait, [&](int64_t task) {
+      const int64_t end = first + std::min(rows_, (task + 1) * task_rows_);
+      if constexpr (kInteger) {
+        if (HasSpansInImage()) return QuantizePatches(first + task * task_rows_, end);
+      }
       const bool is_read_in_place =
           p.x.type == Type::kFloat32 && !p.patches.positions && !p.w.input_scales;
       const Scratch<float> copy(is_read_in_place ? 0 : p.inner() + kLanes);
-      const int64_t end = first + std::min(rows_, (task + 1) * task_rows_);
       for (int64_t row = first + task * task_rows_; row < end; ++row) {
         if (const float* x = ReadRotatedRow(p, row, copy.data())) Prepare(row, x);
       }
@@ -184,7 +192,7 @@ class Activations {
 
   template <int Parts>
   void Quantize(int64_t row, const float* x) {
-    const int64_t inner = p_.inner(), most_swamped = p_.most_swamped;
+    const int64_t inner = p_.inner();
     float padded[kMostSpanChunks * kChunk];
     for (int64_t first = 0, span = 0; first < chunks; first += span_chunks, span += Parts) {
       const int64_t count = std::min(span_chunks, chunks - first);
@@ -193,17 +201,69 @@ class Activations {
         std::fill(std::copy(values, x + inner, padded), padded + count * kChunk, 0.0f);
         values = padded;
       }
-      ByteRounding<Parts> rounding(values, count);
-      rounding.Round([&](int64_t c, const Ints(&codes)[kChunkVectors])
-                         JQ_LAMBDA { StoreChunk(codes, Steps(row, first + c)); });
-      int swamped_parts = 0;
-      Unroll<Parts>([&](auto part) JQ_LAMBDA {
-        *Spans(row, span + part) = SpanOf(rounding.scales[part], rounding.sums[part]);
-        *Starts(row, span + part) = rounding.sums[part] * level_shift_;
-        if (most_swamped < 16)
-          swamped_parts |= rounding.NeedsSecondByte(part, most_swamped) << part;
-      });
-      if (swamped_parts) AddSecondBytes<Parts>(row, first, count, values, swamped_parts);
+      QuantizeSpan<Parts>(row, span, first, count, values);
+    }
+  }
+
+  // For `count` chunks from `first` on. Returns whether they got second bytes.
+  template <int Parts>
+  JQ_INLINE bool QuantizeSpan(int64_t row, int64_t span, int64_t first, int64_t count,
+                              const float* values) {
+    const int64_t most_swamped = p_.most_swamped;
+    ByteRounding<Parts> rounding(values, count);
+    rounding.Round([&](int64_t c, const Ints(&codes)[kChunkVectors])
+                       JQ_LAMBDA { StoreChunk(codes, Steps(row, first + c)); });
+    int swamped_parts = 0;
+    Unroll<Parts>([&](auto part) JQ_LAMBDA {
+      *Spans(row, span + part) = SpanOf(rounding.scales[part], rounding.sums[part]);
+      *Starts(row, span + part) = rounding.sums[part] * level_shift_;
+      if (most_swamped < 16) swamped_parts |= rounding.NeedsSecondByte(part, most_swamped) << part;
+    });
+    if (swamped_parts) AddSecondBytes<Parts>(row, first, count, values, swamped_parts);
+    return swamped_parts;
+  }
+
+  // Whether each span of a patch lies in one piece in its image.
+  bool HasSpansInImage() const {
+    return kInteger && p_.patches.positions && !p_.w.input_scales && p_.w.parts() == 1 &&
+           p_.patches.run_length % (span_chunks * kChunk) == 0;
+  }
+
+  // Neighbouring patches overlap, so most spans are copies of one that was rounded just before.
+  void QuantizePatches(int64_t first_row, int64_t end_row) {
+    struct Rounded {
+      const float* values;
+      int64_t row, span, second_bytes;  // The last is a place in the task's list, or -1.
+    };
+    constexpr int64_t kRemembered = 1024;
+    Rounded recent[kRemembered] = {};
+    auto& second_bytes = second_bytes_[TaskOf(first_row)];
+    const int64_t length = span_chunks * kChunk, shift = __builtin_ctzll(length * sizeof(float));
+    const Patches v = p_.patches;
+    for (int64_t row = first_row; row < end_row; ++row) {
+      const float* patch = PatchOf(p_, p_.place(row));
+      for (int64_t run = 0, span = 0; run < v.run_count; ++run) {
+        for (int64_t at = 0; at < v.run_length; at += length, ++span) {
+          const float* values = patch + v.runs[run] + at;
+          const int64_t chunk = span * span_chunks;
+          Rounded& known = recent[(uintptr_t(values) >> shift) % kRemembered];
+          if (known.values != values) {
+            const int64_t place = second_bytes.size();
+            const bool has_second = QuantizeSpan<1>(row, span, chunk, span_chunks, values);
+            known = {values, row, span, has_second ? place : -1};
+            continue;
+          }
+          const int32_t* steps = Steps(known.row, known.span * span_chunks);
+          for (int64_t i = 0; i < span_chunks * ChunkSteps; i += ChunkSteps) {
+            std::memcpy(Steps(row, chunk) + i, steps + i, ChunkSteps * sizeof(*steps));
+          }
+          *Spans(row, span) = *Spans(known.row, known.span);
+          *Starts(row, span) = *Starts(known.row, known.span);
+          if (known.second_bytes < 0) continue;
+          auto& bytes = second_bytes.emplace_back(second_bytes[known.second_bytes]);
+          bytes.row = row, bytes.first_chunk = chunk, bytes.group = chunk / p_.w.group_chunks();
+        }
+      }
     }
   }
 

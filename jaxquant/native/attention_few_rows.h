@@ -13,6 +13,7 @@ struct ThinProduct {
   const float* x;
   float* out;
   int64_t x_stride, out_stride, lines, length;
+  const float* gains;  // For each line, or null.
 };
 
 // Adds the sum over j of x[r][j] * lines[i][j] to out[r][i].
@@ -37,9 +38,10 @@ void AddDotsWithLines(const Lines lines, const ThinProduct p) {
         totals[k / kTogether][line + k % kTogether] = sums[k / kTogether][k % kTogether];
       });
     }
+    const Floats gains = p.gains ? Load(p.gains + first) : Splat(1);
     for (int r = 0; r < Rows; ++r) {
       float* out = p.out + r * p.out_stride + first;
-      Store(out, Add(Load(out), SumEach(totals[r])));
+      Store(out, MulAdd(SumEach(totals[r]), gains, Load(out)));
     }
   }
 }
@@ -65,7 +67,16 @@ JQ_INLINE void AddWeightedColumns(const Lines& lines, const ThinProduct& p, int6
 
 // Adds the sum over i of x[r][i] * lines[i][j] to out[r][j].
 template <int Rows, class Lines>
-void AddWeightedLines(const Lines lines, const ThinProduct p) {
+void AddWeightedLines(const Lines lines, ThinProduct p) {
+  alignas(kCacheLine) float scaled[Rows][kFewRowsKeys];
+  if (p.gains) {
+    for (int r = 0; r < Rows; ++r) {
+      for (int64_t i = 0; i < p.lines; i += kLanes) {
+        Store(scaled[r] + i, Mul(Load(p.x + r * p.x_stride + i), Load(p.gains + i)));
+      }
+    }
+    p.x = scaled[0], p.x_stride = kFewRowsKeys;
+  }
   int64_t column = 0;
   if constexpr (kLanes == 16 || Rows <= 2) {  // So many sums fit in the registers.
     for (; column + 4 * kLanes <= p.length; column += 4 * kLanes) {
@@ -78,18 +89,18 @@ void AddWeightedLines(const Lines lines, const ThinProduct p) {
 // Multiplies x by a block of the cache, and adds to `out`. It sums over the keys or the depth.
 inline void MultiplyCache(CacheReader& cache, const KeyBlock& block, bool sums_keys, int64_t rows,
                           ThinProduct p) {
-  // Lines of keys are long, so that they stream from memory. Others are few, to stay in L1.
-  const int64_t most_keys = cache.runs_along_keys ? kFewRowsKeys : 64;
+  // Lines along the keys are long, so that they stream from memory. Others are few, to stay in L1.
+  const int64_t most_keys = cache.runs_along_keys ? kFewRowsKeys : 128;
   const bool sums_along_lines = sums_keys == cache.runs_along_keys;
   for (int64_t done = 0; done < block.count; done += most_keys) {
     const int64_t count = std::min(most_keys, block.count - done);
-    p.lines = RoundUp(count, kChunk), p.length = cache.depth;
-    if (cache.runs_along_keys) std::swap(p.lines, p.length);
-    cache.WithLines(block.first + done, count, [&](const auto& lines) JQ_LAMBDA {
+    cache.WithLines(block.first + done, count, [&](const auto& lines, Columns columns) JQ_LAMBDA {
+      p.lines = RoundUp(count, kChunk), p.length = columns.count, p.gains = columns.gains;
+      if (cache.runs_along_keys) std::swap(p.lines, p.length);
       for (int64_t r = 0; r < rows; r += 4) {
         ThinProduct own = p;
-        own.x += r * p.x_stride + (sums_keys ? done : 0);
-        own.out += r * p.out_stride + (sums_keys ? 0 : done);
+        own.x += r * p.x_stride + (sums_keys ? done : columns.first);
+        own.out += r * p.out_stride + (sums_keys ? columns.first : done);
         WithConstant<4>(rows - r, [&](auto together) JQ_LAMBDA {
           constexpr int kRows = decltype(together)::value;
           sums_along_lines ? AddDotsWithLines<kRows>(lines, own)
@@ -137,7 +148,7 @@ inline void AttendToKeys(const Attention& a, int64_t head, int64_t first, int64_
     }
     std::fill_n(scores.data(), rows * kFewRowsKeys, 0.0f);
     MultiplyCache(keys, block, false, rows,
-                  {queries.data(), scores.data(), keys.depth, kFewRowsKeys, 0, 0});
+                  {queries.data(), scores.data(), keys.depth, kFewRowsKeys, 0, 0, nullptr});
     steps.Apply(block, scores.data());
     const int64_t count = RoundUp(block.count, kChunk);
     for (int64_t r = 0; r < rows; ++r) {
@@ -154,7 +165,7 @@ inline void AttendToKeys(const Attention& a, int64_t head, int64_t first, int64_
       out.totals[r] += SumOfLanes(total);
     }
     MultiplyCache(values, block, true, rows,
-                  {scores.data(), out.sums, kFewRowsKeys, values.depth, 0, 0});
+                  {scores.data(), out.sums, kFewRowsKeys, values.depth, 0, 0, nullptr});
   }
 }
 

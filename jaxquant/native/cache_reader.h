@@ -30,30 +30,26 @@ struct FloatLines {
   }
 };
 
-struct PackedBlock {
-  const uint8_t* rows;
-  int64_t stride, groups;
-  const float *scales, *biases;  // [lines][groups]
-  const uint8_t* group_of;       // For each vector of a line.
-};
-
+// Packed lines, without their scales.
 template <class Codes>
-struct PackedLines {
+struct CodeLines {
   Codes codes;
-  PackedBlock block;
+  const uint8_t* rows;
+  int64_t stride;
 
   JQ_INLINE void Load(int64_t line, int64_t column, Floats (&v)[2]) const {
+    constexpr int64_t kLinesAhead = 128;
     const uint64_t at = column;  // It divides faster.
-    const uint8_t* chunk = block.rows + line * block.stride + at / kChunk * Codes::kChunkBytes;
-    Prefetch</*Locality=*/2>(chunk, kLinesAhead * block.stride);
+    const uint8_t* chunk = rows + line * stride + at / kChunk * Codes::kChunkBytes;
+    Prefetch</*Locality=*/2>(chunk, kLinesAhead * stride);
     codes.AlongDepth(chunk, at % kChunk, v);
-    Unroll<2>([&](auto half) JQ_LAMBDA {
-      const int64_t group = line * block.groups + block.group_of[at / kLanes + half];
-      v[half] = MulAdd(v[half], Splat(block.scales[group]), Splat(block.biases[group]));
-    });
   }
+};
 
-  static constexpr int64_t kLinesAhead = 128;
+// Some of a block's depth, in which each line is to be multiplied by its gain, if there are any.
+struct Columns {
+  int64_t first, count;
+  const float* gains;
 };
 
 template <class F>
@@ -80,7 +76,8 @@ class CacheReader {
         place_(cache.first_matrix + a.Place(cache.floats, head * a.rows)),
         group_count_(cache.packed ? most_keys * cache.packed->groups : 0),
         scales_(2 * group_count_),
-        floats_(most_keys * depth) {
+        floats_(most_keys * depth),
+        biases_(scales_.data() + group_count_) {
     if (!cache.packed) return;
     const Weights& w = *cache.packed;
     for (int64_t v = 0; v < depth / kLanes; ++v) {
@@ -114,15 +111,26 @@ class CacheReader {
     return {floats_.data(), width, 0};
   }
 
-  // Calls use(lines). The commonest codes are decoded in registers, as `use` loads them.
+  // Calls use(lines, columns) until it has covered the depth. The commonest codes are decoded in
+  // registers as `use` loads them, a group at a time.
   template <class F>
   JQ_INLINE void WithLines(int64_t first, int64_t count, F use) {
     const Weights* w = cache_.packed ? &*cache_.packed : nullptr;
-    if (w && !w->table && !w->exponent_bits && count % kChunk == 0) {
-      if (w->bits == 8) return use(PackedLines<Int8Codes>{Int8Codes(*w), Packed(first, count)});
-      if (w->bits == 4) return use(PackedLines<Int4Codes>{Int4Codes(*w), Packed(first, count)});
+    const bool is_plain = w && !w->table && !w->exponent_bits && !w->has_offsets() &&
+                          (w->bits == 8 || w->bits == 4) && w->parts() == 1;
+    if (!is_plain || count % kChunk) return use(InFloats(first, count), Columns{0, depth, nullptr});
+    DecodeScales(first, count);
+    const int64_t group = w->group_chunks() * kChunk;
+    for (int64_t g = 0; g < w->groups; ++g) {
+      Columns columns{g * group, std::min(group, depth - g * group), scales_.data()};
+      if (w->groups > 1) {
+        for (int64_t i = 0; i < count; ++i) floats_.data()[i] = scales_.data()[i * w->groups + g];
+        columns.gains = floats_.data();
+      }
+      const uint8_t* rows = Codes(first) + g * w->group_chunks() * w->chunk_bytes();
+      w->bits == 8 ? use(CodeLines<Int8Codes>{Int8Codes(*w), rows, w->stride()}, columns)
+                   : use(CodeLines<Int4Codes>{Int4Codes(*w), rows, w->stride()}, columns);
     }
-    use(InFloats(first, count));
   }
 
   // The largest magnitude in a block. It is NaN if any value is.
@@ -145,10 +153,10 @@ class CacheReader {
       return std::isfinite(Largest(InFloats(first, count), count));
     }
     // The codes are all finite, and none is larger than 256.
-    const PackedBlock block = Packed(first, count);
+    DecodeScales(first, count);
     bool is_finite = true;
-    for (int64_t i = 0; i < count * block.groups; ++i) {
-      is_finite &= 256 * std::abs(block.scales[i]) + std::abs(block.biases[i]) <= FLT_MAX;
+    for (int64_t i = 0; i < count * cache_.packed->groups; ++i) {
+      is_finite &= 256 * std::abs(scales_.data()[i]) + std::abs(biases_[i]) <= FLT_MAX;
     }
     return is_finite;
   }
@@ -157,26 +165,39 @@ class CacheReader {
   const bool runs_along_keys;
 
  private:
-  PackedBlock Packed(int64_t first, int64_t count) {
+  const uint8_t* Codes(int64_t key) const {
+    return cache_.packed->rows(place_) + key * cache_.packed->stride();
+  }
+
+  // Writes the scales and the biases as [keys][groups].
+  void DecodeScales(int64_t first, int64_t count) {
     const Weights& w = *cache_.packed;
-    float *scales = scales_.data(), *biases = scales + group_count_;
+    const int64_t key_bytes = w.interleaved * w.groups * SizeOf(w.scales.type);
+    const int64_t next =
+        w.first_row(place_) * key_bytes / w.interleaved + (first + count) * key_bytes;
+    for (int64_t at = 0; at < count * key_bytes; at += kCacheLine) {
+      Prefetch</*Locality=*/2>(w.scales.data, next + at);
+    }
     const Scales stored(w, place_, levels_);
-    stored.Decode(first * w.groups, count * w.groups, levels_.zero, scales, biases);
-    return {w.rows(place_) + first * w.stride(), w.stride(), w.groups, scales, biases, group_of_};
+    stored.Decode(first * w.groups, count * w.groups, levels_.zero, scales_.data(), biases_);
   }
 
   FloatLines Decoded(int64_t first, int64_t count) {
-    const PackedBlock block = Packed(first, count);
+    DecodeScales(first, count);
     float* const out = floats_.data();
-    const int64_t width = depth;
+    const float *const scales = scales_.data(), *const biases = biases_;
+    const int64_t width = depth, groups = cache_.packed->groups;
     WithCodes(*cache_.packed, [&](auto codes) JQ_LAMBDA {
-      const PackedLines<decltype(codes)> lines{codes, block};
+      const CodeLines<decltype(codes)> lines{codes, Codes(first), cache_.packed->stride()};
       for (int64_t i = 0; i < count; ++i) {
         for (int64_t j = 0; j < width; j += 2 * kLanes) {
           Floats v[2];
           lines.Load(i, j, v);
-          Unroll<2>([&](auto half)
-                        JQ_LAMBDA { Store(out + i * width + j + half * kLanes, v[half]); });
+          Unroll<2>([&](auto half) JQ_LAMBDA {
+            const int64_t group = i * groups + group_of_[j / kLanes + half];
+            Store(out + i * width + j + half * kLanes,
+                  MulAdd(v[half], Splat(scales[group]), Splat(biases[group])));
+          });
         }
       }
     });
@@ -187,8 +208,9 @@ class CacheReader {
   const Cache& cache_;
   const int64_t place_, group_count_;
   Levels levels_{};
-  uint8_t group_of_[kMostHeadSize / kLanes] = {};
+  uint8_t group_of_[kMostHeadSize / kLanes] = {};  // For each vector of a line.
   Scratch<float> scales_, floats_;
+  float* const biases_;
 };
 
 }  // namespace jaxquant::JQ_ISA

@@ -66,6 +66,17 @@ struct HalfChunkGroups : Codes {
   }
 };
 
+// Reading along the depth is the same for any groups, so its loops need be compiled only once.
+template <class Codes>
+JQ_INLINE const Codes& WithAnyGroups(const Codes& codes) {
+  return codes;
+}
+
+template <class Codes>
+JQ_INLINE const Codes& WithAnyGroups(const HalfChunkGroups<Codes>& codes) {
+  return codes;
+}
+
 // The rows of codes of one matrix, a panel at a time.
 class Panels {
  public:

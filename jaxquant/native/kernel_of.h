@@ -44,8 +44,8 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
       SpanSums<Arithmetic, 1, Codes> sums;
       for (int64_t c = 0; c < bytes.chunks; ++c) {
         const int32_t* steps = bytes.steps + c * Arithmetic::kChunkSteps;
-        sums.AddChunk(codes_, panel + (bytes.first_chunk + c) * Codes::kChunkBytes, stride_, nullptr,
-                      [&](int, int step) JQ_LAMBDA { return SplatInt(steps[step]); });
+        sums.AddChunk(codes_, panel + (bytes.first_chunk + c) * Codes::kChunkBytes, stride_,
+                      nullptr, [&](int, int step) JQ_LAMBDA { return SplatInt(steps[step]); });
       }
       Unroll<Codes::kParts>([&](auto part) JQ_LAMBDA { dots[part] = sums.Total(part, 0); });
     }
@@ -88,7 +88,7 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
   void AddWeighted(const SummedTile& tile, int64_t rows) const override {
     if constexpr (!Arithmetic::kInteger) {
       WithConstant<kMostSummedRows>(rows, [&](auto count) JQ_LAMBDA {
-        AddWeightedTile<decltype(count)::value>(codes_, stride_, tile);
+        AddWeightedTile<decltype(count)::value>(WithAnyGroups(codes_), stride_, tile);
       });
     }
   }

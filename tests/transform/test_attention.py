@@ -327,9 +327,14 @@ def test_it_is_found_inside_other_functions_and_its_gradients_are_right(name, qk
     assert_trees_close(gradients(jq.quantized(fn)), gradients(fn))
 
 
-def test_a_custom_derivative_of_the_softmax_is_kept(qkv):
-    softmax = jax.custom_jvp(by_hand)
-    softmax.defjvp(lambda primals, tangents: (by_hand(*primals), 3 * tangents[0]))
+@pytest.mark.parametrize("is_reverse", [False, True])
+def test_a_custom_derivative_of_the_softmax_is_kept(is_reverse, qkv):
+    if is_reverse:
+        softmax = jax.custom_vjp(by_hand)
+        softmax.defvjp(lambda s: (by_hand(s), None), lambda _, g: (3 * g,))
+    else:
+        softmax = jax.custom_jvp(by_hand)
+        softmax.defjvp(lambda primals, tangents: (by_hand(*primals), 3 * tangents[0]))
     fn, args = attention(softmax=softmax), qkv(5, 9)
     assert_fused(fn, *args)
     assert_trees_close(
@@ -379,6 +384,14 @@ def test_an_unknown_pattern_runs_as_it_was_written_and_explain_says_why(reason, 
     assert reason in jq.explain(fn, *args)
     assert fused_calls(fn, *args) == 0
     assert_close(jax.jit(jq.quantized(fn))(*args), fn(*args))
+
+
+def test_scores_that_are_printed_are_printed_once(qkv, capsys):
+    fn = attention(lambda s: (jax.debug.print("largest {}", s.max()), s)[1])
+    jax.block_until_ready(jax.jit(jq.quantized(fn))(*qkv(9, 9)))
+    jax.effects_barrier()
+    assert capsys.readouterr().out.count("largest") == 1
+    assert "also used for something else" in jq.explain(fn, *qkv(9, 9))
 
 
 def test_a_softmax_that_sums_the_wrong_way_round_is_not_fused(qkv):

@@ -92,6 +92,20 @@ def test_int8_compute_rounds_each_patch_on_the_native_kernel(size, fmt, backend,
     assert_close(y, want.reshape(1, size - 2, size - 2, 20))
 
 
+@pytest.mark.parametrize(("size", "features"), [(3, 128), (20, 128), (60, 32)])
+def test_native_patches_that_share_spans_are_rounded_as_if_each_were_alone(
+    size, features, native, normal
+):
+    # Cubes are uneven enough for many spans to take a second byte.
+    x, w = normal(1, size, size, features) ** 3, normal(3, 3, features, 20)
+    patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3, features), (1, 2, 3))
+    fmt = jq.Format("int8", group_size=min(64, features))
+    q, matrix = jq.quantize(w, fmt, axis=(0, 1, 2)), jq.quantize(w.reshape(-1, 20), fmt)
+    y = jax.jit(jq.quantized(convolution(padding="VALID"), compute="int8", backend="native"))(q, x)
+    want = reference.int8_product(patches.reshape(-1, 9 * features), matrix, swamped_share=1 / 8)
+    assert_close(y, want.reshape(y.shape))
+
+
 def test_the_scales_get_their_gradient(normal):
     q = jq.quantize(normal(*W) / 7, jq.Format("int4", group_size=32), axis=(0, 1, 2))
     assert_scale_gradients(CONVOLUTIONS["strided"][0], q, normal(*X))

@@ -17,6 +17,7 @@ from tests.transform.checks import (
     is_quantized,
     quantize_and_check,
 )
+from tests.transform.test_attention import assert_fused
 
 pytestmark = pytest.mark.usefixtures("allow_rank_promotion")
 
@@ -188,3 +189,13 @@ def test_equinox():
     assert_trees_close(eqx.filter_jit(run)(qmodel, gain), reference(gain))
     got = jax.grad(lambda gain: run(qmodel, gain).sum())(gain)
     assert_trees_close(got, jax.jit(jax.grad(lambda gain: reference(gain).sum()))(gain))
+
+
+def test_the_attention_of_nnx_is_fused_with_its_masks(native, normal):
+    layer = nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0))
+
+    def apply(x, is_token):
+        masks = nnx.make_causal_mask(is_token), nnx.make_attention_mask(is_token, is_token)
+        return layer(x, mask=nnx.combine_masks(*masks))
+
+    assert_fused(apply, normal(2, 90, 32), np.arange(90) >= np.array([[0], [70]]))

@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     _CAST: (lambda a: a, lambda a: a),
     "reciprocal": (lax.reciprocal, np.reciprocal),
 }
-_MOST_DEPTH = 24
+_MOST_DEPTH = 14  # Of operations. A deeper value is taken as the array that XLA makes.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,7 +132,7 @@ class _Rewriter:
         inner = made.difference(match.last.outvars)
         own = set(map(id, _live(chain, match.last.outvars)))
         is_used_later = any(id(last_use[var]) not in own for var in inner if var in last_use)
-        if is_used_later or len(own) < len(chain):
+        if is_used_later or len(own) < len(chain) or any(eqn.effects for eqn in chain):
             raise UnknownPatternError("its scores or its weights are also used for something else")
         inputs = [v for v in _variables([a for eqn in chain for a in eqn.invars]) if v not in made]
         pattern, operands = match.pattern(inputs)
