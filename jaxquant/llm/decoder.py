@@ -245,12 +245,12 @@ def _attention(
         projected = [_linear(params, f"{name}_proj", x) for name in "qkv"]
 
     def as_heads(name: str, y: jax.Array) -> jax.Array:
-        y = y.reshape(batch, length, -1, head_dim).swapaxes(1, 2)
+        y = y.reshape(batch, length, -1, head_dim)
         if f"{name}_norm.weight" in params:
             y = _rms_norm(architecture, y, params[f"{name}_norm.weight"])
         y = y if name == "v" else _rotate(y, *rotation)
         # Query heads that share a key head are stacked as rows, so the cache is read as it lies.
-        return y.reshape(batch * kv_heads, -1, head_dim)
+        return y.swapaxes(1, 2).reshape(batch * kv_heads, -1, head_dim)
 
     queries, keys, values = map(as_heads, "qkv", projected)
     keys = lax.dynamic_update_slice_in_dim(past[0], keys.mT, positions[0], axis=2)
@@ -270,7 +270,7 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turns each feature of a head's first half with its twin in the second. Some may be left."""
     pairs = cos.shape[-1]
     first, second, left = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-    cos, sin = cos[None, None], sin[None, None]
+    cos, sin = cos[None, :, None], sin[None, :, None]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, left], axis=-1)
 
 

@@ -76,12 +76,12 @@ void RoundedGemmTask(const Problem& p, const Kernel<kChunk>& kernel, const Round
     const int64_t count = std::min(kRoundedBlock, inner - first);
     for (size_t s = 0; s < strips.size(); ++s) {
       DecodeRounded(*strips[s], first, count, weights.data());
-      multiply({x.At(block.first, first), weights.data(), sums.data() + s * rows * kStripColumns,
-                x.kStride, kStripColumns, kStripColumns, rows, kStripColumns, count / 2,
-                first > 0});
+      float* own = sums.data() + s * rows * kStripColumns;
+      multiply({x.At(block.first, first), weights.data(), own, x.kStride, kStripColumns,
+                kStripColumns, rows, kStripColumns, count / 2, first > 0});
+      if (first + count == inner) WriteStrip(p, own, block, column + s * kStripColumns);
     }
   }
-  WriteStrips(p, sums.data(), rows, block, column, columns);
 }
 
 template <class Strips>

@@ -4,15 +4,13 @@
 
 namespace jaxquant::JQ_ISA {
 
-// From sums[strips][rows][kStripColumns] to the result.
-inline void WriteStrips(const Problem& p, const float* sums, int64_t rows, const Segment& block,
-                        int64_t column, int64_t columns) {
-  for (int64_t r = 0; r < block.rows; ++r) {
-    float* out = p.result(block.first + r) + column;
-    for (int64_t c = 0; c < columns; c += kLanes) {
-      const float* sum = sums + (c / kStripColumns * rows + r) * kStripColumns;
-      StoreUpTo(out + c, Load(sum + c % kStripColumns), columns - c);
-    }
+// From sums[rows][kStripColumns] to the result.
+inline void WriteStrip(const Problem& p, const float* sums, const Segment& block, int64_t column) {
+  const int64_t outer = p.outer(), columns = outer - column;
+  for (int64_t r = 0; r < block.rows; ++r, sums += kStripColumns) {
+    float* out = p.y + p.place(block.first + r) * outer + column;
+    StoreUpTo(out, Load(sums), columns);
+    if (columns > kLanes) StoreUpTo(out + kLanes, Load(sums + kLanes), columns - kLanes);
   }
 }
 
@@ -25,13 +23,13 @@ void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<S
   const int64_t strips = CeilDiv(columns, kStripColumns);
   // The sums are kept apart from y, whose long rows would fall into the same few cache sets.
   const Scratch<float> sums(strips * rows * kStripColumns);
-  std::fill_n(sums.data(), strips * rows * kStripColumns, 0.0f);
   alignas(kCacheLine) Ints steps[2 * kBlockSteps];
   const SecondByteList<Steps> second_bytes = x.SecondBytesOf(row, rows);
   SecondByteList<Steps> in_block;
 
   for (int64_t chunk = 0; chunk < x.chunks; chunk += x.kBlockChunks) {
-    Strip strip{steps, chunk, std::min(x.chunks, chunk + x.kBlockChunks), 0, 0, {}, {}};
+    Strip strip{steps, chunk,   std::min(x.chunks, chunk + x.kBlockChunks), 0, 0, {},
+                {},    nullptr, p.outer() * int64_t{sizeof(float)}};
     strip.span = chunk / x.span_chunks;
     strip.spans_left = x.group_spans - strip.span % x.group_spans;
     in_block.clear();
@@ -42,6 +40,9 @@ void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<S
     }
     for (int64_t s = 0; s < strips; ++s) {
       float* own_sums = sums.data() + s * rows * kStripColumns;
+      const int64_t own_column = column + s * kStripColumns;
+      if (chunk == 0) std::fill_n(own_sums, rows * kStripColumns, 0.0f);
+      strip.results = chunk == 0 && p.order.empty() ? p.result(row) + own_column : nullptr;
       decoder.Decode(s, chunk, strip.end_chunk, steps);
       strip.next = decoder.After(s, chunk, strip.end_chunk);
       if constexpr (Activations<Steps>::kInteger) {
@@ -52,9 +53,9 @@ void GemmTask(const Problem& p, const Kernel<Steps>& kernel, const Activations<S
       }
       kernel.AddStrip(strip, x, row, rows, own_sums);
       strip.next.Finish();
+      if (strip.end_chunk == x.chunks) WriteStrip(p, own_sums, block, own_column);
     }
   }
-  WriteStrips(p, sums.data(), rows, block, column, columns);
 }
 
 // A task's block of activations and its sums share L2.

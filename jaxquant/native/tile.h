@@ -63,6 +63,10 @@ struct Strip {
   int64_t span, spans_left;
   const float* groups[2];
   Lookahead next;
+  // Where its results will go, if that is still to be fetched. Stores that miss would hold up the
+  // task.
+  const float* results;
+  int64_t result_stride;
 };
 
 // Adds one strip's products to tile[Rows][kStripColumns].
@@ -129,7 +133,8 @@ template <class Arithmetic>
 JQ_INLINE void AddSecondByteTile(const Strip& strip, const float* const (&groups)[2],
                                  const SecondBytes<Arithmetic::kChunkSteps>& bytes, float* sums) {
   constexpr int kSteps = Arithmetic::kChunkSteps / Arithmetic::kParts;
-  const Ints* w = strip.steps + (bytes.first_chunk - strip.first_chunk) * 2 * Arithmetic::kChunkSteps;
+  const Ints* w =
+      strip.steps + (bytes.first_chunk - strip.first_chunk) * 2 * Arithmetic::kChunkSteps;
   const int32_t* steps = bytes.steps;
   for (int part = 0; part < Arithmetic::kParts; ++part) {
     Ints dots[1][2] = {};
@@ -150,6 +155,9 @@ void AddTiles(Strip& strip, const Activations<Arithmetic::kChunkSteps>& x, int64
   for (int64_t r = 0; r < rows; r += Arithmetic::kTileRows) {
     WithConstant<Arithmetic::kTileRows>(rows - r, [&](auto tile_rows) JQ_LAMBDA {
       constexpr int kRows = decltype(tile_rows)::value;
+      for (int i = 0; strip.results && i < kRows; ++i) {
+        PrefetchToL2<kStripColumns * sizeof(float)>(strip.results, (r + i) * strip.result_stride);
+      }
       if constexpr (Arithmetic::kInteger) {
         AddIntegerTile<Arithmetic, kRows>(strip, x, row + r, sums + r * kStripColumns);
       } else {
