@@ -86,3 +86,10 @@ def test_each_window_has_the_start_token(model):
     assert calibration_text.windows_of(model, ["abcd"], 3).tolist()[:2] == [[31, 0, 1], [31, 2, 3]]
     texts = calibration_text.choose(model)
     assert {*texts.calibration[:, 0], *texts.held_out[:, 0]} == {31}
+
+
+def test_more_tokens_add_to_the_default_ones(model):
+    usual, more = (calibration_text.choose(model, None, n).calibration for n in (4096, 16384))
+    assert (usual.size, more.size) == (4096, 16384)
+    np.testing.assert_array_equal(usual, more[: len(usual)])
+    assert len(np.unique(more, axis=0)) == len(more)
