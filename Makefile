@@ -86,7 +86,7 @@ $(LLAMA_CPP)/bin/llama-debug:
 # The AVX-512 kernels take minutes to compile with sanitizers. On a CPU that cannot run them, they are
 # only checked for warnings, and their namespaces stand for that of AVX2.
 ifeq ($(shell grep -sqw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes),yes)
-UNRUNNABLE := avx512.cc avx512_vnni.cc attention_avx512.cc
+UNRUNNABLE := avx512.cc avx512_vnni.cc
 endif
 SANITIZED := $(filter-out $(UNRUNNABLE),$(notdir $(wildcard $(NATIVE)/*.cc)))
 SANITIZED_PYTEST = cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
@@ -117,7 +117,7 @@ test-arm: $(VENV)/installed-test $(ARM)/call
 $(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) | $(VENV)/installed-test
 	mkdir -p $(ARM)
 	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
-	    $(addprefix $(NATIVE)/,call.cc attention_call.cc bfloat16_unit.cc neon.cc attention_neon.cc parallel.cc)
+	    $(addprefix $(NATIVE)/,call.cc attention_call.cc bfloat16_unit.cc neon.cc parallel.cc)
 	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc grouped_int8.cc squares.cc stop.cc)
 
 lint: $(VENV)/installed-lint

@@ -16,7 +16,7 @@ from jaxquant.kernels.tuning import median_seconds
 from jaxquant.llm import decoder
 from jaxquant.llm.generation import Generator
 
-LENGTHS, TOKENS, ROUNDS = (512, 2048), 32, 5
+LENGTHS, TOKENS, ROUNDS = (512, 2048), 32, 3
 
 
 def beside_llama_cpp(runs: list[Callable[[], Any]], gguf: Any, *options: object) -> list[float]:

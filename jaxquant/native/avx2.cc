@@ -5,4 +5,5 @@
 #define JQ_FEATURES "avx2,fma,f16c"
 #define JQ_HAS_DOTS 0
 #include "kernels.h"
+#include "attention.h"
 #endif

@@ -6,4 +6,5 @@
 #define JQ_HAS_DOTS 0
 #define JQ_KNOWS_BFLOAT16 JQ_ASSEMBLES_AMX
 #include "kernels.h"
+#include "attention.h"
 #endif

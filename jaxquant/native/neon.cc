@@ -9,4 +9,5 @@
 #endif
 #define JQ_HAS_DOTS 1
 #include "kernels.h"
+#include "attention.h"
 #endif

@@ -1,9 +1,0 @@
-// Attention for a CPU with AVX-512.
-#ifdef __x86_64__
-#define JQ_ISA avx512
-#define JQ_VECTORS "avx512.h"
-#define JQ_FEATURES "avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq"
-#define JQ_HAS_DOTS 0
-#define JQ_KNOWS_BFLOAT16 JQ_ASSEMBLES_AMX
-#include "attention.h"
-#endif
