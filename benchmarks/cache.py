@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from benchmarks import llama_cpp
 from benchmarks.language import PROMPT, decoding, load_float32, nbytes
 from jaxquant.kernels.tuning import median_seconds
 from jaxquant.llm import decoder
@@ -49,11 +48,6 @@ def whole_model() -> None:
             runs[name, length] = decoding(generator, np.arange(length - TOKENS)[None], TOKENS)
     seconds = dict(zip(runs, median_seconds(list(runs.values()), ROUNDS), strict=True))
 
-    # llama.cpp reads the prompt again on each run, which takes too long for it to take turns.
-    gguf, options = llama_cpp.write_q4_0(model), ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", 1)
-    depths = f"{SHORT - TOKENS},{LONG - TOKENS}"
-    peer = llama_cpp.seconds(gguf, *options, "-p", 0, "-n", TOKENS, "-d", depths, repeats=ROUNDS)
-
     def speed(time: float, length: int) -> str:
         return f"{seconds['float32', length] / time:.2f}x"
 
@@ -66,7 +60,6 @@ def whole_model() -> None:
             for n in (SHORT, LONG)
         )
         print("|", " | ".join([name, *sizes, *speeds]), "|")
-    print("| llama.cpp, Q8_0 | | |", " | ".join(map(speed, peer, (SHORT, LONG))), "|")
 
 
 def attention() -> None:
@@ -81,20 +74,19 @@ def attention() -> None:
     orders = {"Heads first": ("hdt", "htd"), "Time first": ("thd", "thd")}
     sizes, q = {"h": KV_HEADS, "t": LONG, "d": HEAD}, jnp.ones((KV_HEADS, GROUP, HEAD))
     runs = []
-    kinds: list[Any] = [(formats, None) for formats in CACHES.values()] + [(CACHES["int8"], "int8")]
     for axes in orders.values():
-        for formats, compute in kinds:
+        for formats in CACHES.values():
             pair = [jnp.zeros([sizes[axis] for axis in own]) for own in axes]
             for i, fmt in enumerate(formats or ()):
                 pair[i] = jq.zeros_like(pair[i], fmt, axis=axes[i].index("d"))
-            fn = jax.jit(jq.quantized(functools.partial(attend, axes), compute=compute))
+            fn = jax.jit(jq.quantized(functools.partial(attend, axes)))
             runs.append(functools.partial(fn, q, filled([pair] * LAYERS)))
     seconds = iter(median_seconds(runs, 2 * ROUNDS))
 
-    print(f"| Attention over {LONG} tokens |", " | ".join(CACHES), "| int8, in int8 compute |")
-    print("| --- " * (1 + len(kinds)) + "|")
+    print(f"| Attention over {LONG} tokens |", " | ".join(CACHES), "|")
+    print("| --- " * (1 + len(CACHES)) + "|")
     for name in orders:
-        first, *others = (next(seconds) for _ in kinds)
+        first, *others = (next(seconds) for _ in CACHES)
         ratios = (f"{first / time:.1f}x" for time in others)
         print(f"| {name} | {first / LAYERS * 1e3:.1f} ms |", " | ".join(ratios), "|")
 
