@@ -76,7 +76,8 @@ def test_scales_that_are_chosen_on_the_way_beat_those_chosen_first(fmt, normal):
         assert inconsistency(q) is None
         return relative_error(x @ reference.decode(q).T, x @ w.T)
 
-    assert error(span_of(fmt, 384)) < 0.985 * error(1)
+    # Groups of 64 with a zero point gain least.
+    assert error(span_of(fmt, 384)) < (0.995 if fmt.offset == "int" else 0.985) * error(1)
 
 
 def test_a_refitted_scale_beyond_float16_is_not_clipped_in_silence(normal):
