@@ -34,10 +34,8 @@ def compressing(
     def after_first_token(params: Params, tokens: jax.Array) -> jax.Array:
         return model.logits(params, tokens)[:, 1:]
 
-    fn, batches = (
-        model.logits if scores_first_token else after_first_token,
-        batches_of(model, windows),
-    )
+    fn = model.logits if scores_first_token else after_first_token
+    batches = batches_of(model, windows)
     return compress.compressing(fn, model.params, batches, budget, "kl", choices, workdir, on_start)
 
 

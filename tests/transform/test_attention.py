@@ -394,6 +394,14 @@ def test_scores_that_are_printed_are_printed_once(qkv, capsys):
     assert "also used for something else" in jq.explain(fn, *qkv(9, 9))
 
 
+def test_weights_that_are_returned_keep_attention_from_being_fused(qkv):
+    def attend(q, k, v):
+        weights = jax.nn.softmax(q @ k.mT)
+        return weights @ v, weights
+
+    assert "also used for something else" in jq.explain(attend, *qkv(9, 9))
+
+
 def test_a_softmax_that_sums_the_wrong_way_round_is_not_fused(qkv):
     def transposed_total(s):
         powers = jnp.exp(s - s.max(-1, keepdims=True))

@@ -16,7 +16,7 @@ from jaxquant.transform.attention import fused
 from jaxquant.transform.attention.graph import Graph, inlined, type_of
 from jaxquant.transform.attention.layout import Layout
 from jaxquant.transform.attention.pattern import Match, UnknownPatternError, has_softmax
-from jaxquant.transform.jaxprs import CALLS, Atom, bind
+from jaxquant.transform.jaxprs import CALLS, Atom, bind, last_uses
 
 _HOLDERS = (*CALLS, "scan", "while", "cond", "shard_map")
 
@@ -71,7 +71,7 @@ class _Rewriter:
         jaxpr, _ = open_jaxpr(closed)
         eqns = list(map(self._with_inner_rewritten, jaxpr.eqns))
         if sum(eqn.primitive.name == "dot_general" for eqn in eqns) > 1:
-            eqns = self._fused(_live(inlined(eqns), jaxpr.outvars), jaxpr.outvars) or eqns
+            eqns = self._fused(jaxpr.replace(eqns=_live(inlined(eqns), jaxpr.outvars))) or eqns
         is_same = list(map(id, eqns)) == list(map(id, jaxpr.eqns))
         return Rewritten(None if is_same else with_equations(closed, eqns), tuple(self._unfused))
 
@@ -95,21 +95,24 @@ class _Rewriter:
         changes = {name: new for name, value in params if (new := rewritten(value))}
         return eqn.replace(params=eqn.params | changes) if changes else eqn
 
-    def _fused(self, eqns: list[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn] | None:
-        graph, last_use = Graph(eqns), _last_uses(eqns, results)
+    def _fused(self, jaxpr: Jaxpr) -> list[JaxprEqn] | None:
+        eqns = jaxpr.eqns
+        graph, last_use = Graph(eqns), last_uses(jaxpr)
         position = {id(eqn): i for i, eqn in enumerate(eqns)}
         replaced = list(eqns)
         for i, side in _candidates(graph, eqns):
             try:
                 self._check(eqns[i])
                 match = Match(graph, eqns[i], side)
-                replaced[i] = self._equation(
-                    match, eqns[position[id(match.first)] : i + 1], last_use
-                )
+                span = eqns[position[id(match.first)] : i + 1]
+                used_later = {
+                    var for eqn in span for var in eqn.outvars if last_use.get(var, 0) > i
+                }
+                replaced[i] = self._equation(match, span, used_later)
             except UnknownPatternError as error:
                 self._unfused.append(Unfused(type_of(eqns[i].invars[side]).shape, str(error)))
         is_changed = any(new is not old for new, old in zip(replaced, eqns, strict=True))
-        return _live(replaced, results) if is_changed else None
+        return _live(replaced, jaxpr.outvars) if is_changed else None
 
     def _check(self, product: JaxprEqn) -> None:
         types = list(map(type_of, product.invars))
@@ -120,9 +123,7 @@ class _Rewriter:
         if any(0 in own.shape for own in types):
             raise UnknownPatternError("it is empty")
 
-    def _equation(
-        self, match: Match, span: Sequence[JaxprEqn], last_use: dict[Any, JaxprEqn | None]
-    ) -> JaxprEqn:
+    def _equation(self, match: Match, span: Sequence[JaxprEqn], used_later: set[Any]) -> JaxprEqn:
         """`span` has all the equations from the first product to the second."""
         made, chain = set(match.first.outvars), [match.first]
         for eqn in span[1:]:
@@ -130,9 +131,8 @@ class _Rewriter:
                 made.update(eqn.outvars)
                 chain.append(eqn)
         inner = made.difference(match.last.outvars)
-        own = set(map(id, _live(chain, match.last.outvars)))
-        is_used_later = any(id(last_use[var]) not in own for var in inner if var in last_use)
-        if is_used_later or len(own) < len(chain) or any(eqn.effects for eqn in chain):
+        has_side_branch = len(_live(chain, match.last.outvars)) < len(chain)
+        if inner & used_later or has_side_branch or any(eqn.effects for eqn in chain):
             raise UnknownPatternError("its scores or its weights are also used for something else")
         inputs = [v for v in _variables([a for eqn in chain for a in eqn.invars]) if v not in made]
         pattern, operands = match.pattern(inputs)
@@ -164,12 +164,6 @@ def _candidates(graph: Graph, eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, i
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
     return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
-
-
-def _last_uses(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> dict[Any, JaxprEqn | None]:
-    """That of a result is None."""
-    uses: dict[Any, Any] = {var: eqn for eqn in eqns for var in _variables(eqn.invars)}
-    return uses | dict.fromkeys(_variables(results))
 
 
 def _live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
