@@ -192,9 +192,9 @@ inline void SweepKeys(const Attention& a, int64_t head, const std::vector<RowTil
 }
 
 inline void AttendManyRows(const Attention& a, const Workers& workers) {
-  constexpr int64_t kMostTiles = 4, kTasksPerWorker = 4;
+  constexpr int64_t kMostTiles = 4, kLeastTasksPerWorker = 4;
   const int64_t head_tiles = CeilDiv(a.rows, kMostTileRows);
-  const int64_t wanted = a.heads * head_tiles / (kTasksPerWorker * workers.count);
+  const int64_t wanted = a.heads * head_tiles / (kLeastTasksPerWorker * workers.count);
   const int64_t task_rows = std::clamp<int64_t>(wanted, 1, kMostTiles) * kMostTileRows;
   const int64_t head_tasks = CeilDiv(a.rows, task_rows);
   ParallelFor(workers, a.heads * head_tasks, kLeave, [&](int64_t task) {
