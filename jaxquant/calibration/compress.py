@@ -141,7 +141,7 @@ def compressing(
                 option._replace(distance=of_format.get(option.format, 0.0))
                 for option in options[leaf.path]
             ]
-        calibrated.round(plan.choose(options, nbytes, sets, choices.slow), choices.allows_underflow)
+        calibrated.round(plan.choose(options, nbytes, sets), choices.allows_underflow)
         yield calibrated
 
 

@@ -89,7 +89,6 @@ class Choices(NamedTuple):
     menu_of: Callable[[str, Any], Menu]
     shared: Sequence[Collection[str]] = ()  # Sets of paths, whose weights must have one format.
     nbytes_in: Callable[[Format | None, WeightLeaf], int] = nbytes_in
-    slow: Collection[Format] = ()  # They are left out where they cost more time than they gain.
     time_of: Callable[[Format | None], float] = lambda fmt: 0.0  # For each weight, in any unit.
     # Whether a matrix that is too small for its scales may round to zeros. A model can have dead
     # experts, and another program's file has no wider scales to offer them.

@@ -48,14 +48,11 @@ def least_bytes(options: Mapping[str, Sequence[Option]], shared: Iterable[Collec
 
 
 def choose(
-    options: Mapping[str, Sequence[Option]],
-    budget: int,
-    shared: Iterable[Collection[str]] = (),
-    slow: Collection[Format] = (),
+    options: Mapping[str, Sequence[Option]], budget: int, shared: Iterable[Collection[str]] = ()
 ) -> Plan:
     """The weights of each set in `shared` get one format.
 
-    The `slow` formats are left out if that lowers the time by more than it raises the distance.
+    If the options have times, then 1% more time must buy 1% less distance.
     """
     joined = _joined(options, shared)
     menus = list(joined.values())
@@ -67,9 +64,9 @@ def choose(
     ):
         menus = _narrowed(menus, is_kept, budget)
     chosen = _knapsack(menus, budget)
-    if slow:
-        fast = _knapsack(_narrowed(menus, lambda fmt: fmt not in slow, budget), budget)
-        chosen = min(fast, chosen, key=_distance_times_time)
+    if time := sum(option.time for option in chosen):
+        price = sum(option.distance for option in chosen) / time
+        chosen = _knapsack([_with_time_priced(own, price) for own in menus], budget)
     return {path: own.format for paths, own in zip(joined, chosen, strict=True) for path in paths}
 
 
@@ -81,8 +78,8 @@ def _narrowed(
     return narrowed if all(narrowed) and _least_bytes(narrowed) <= budget else menus
 
 
-def _distance_times_time(chosen: Sequence[Option]) -> float:
-    return sum(option.distance for option in chosen) * sum(option.time for option in chosen)
+def _with_time_priced(menu: Sequence[Option], price: float) -> list[Option]:
+    return [option._replace(distance=option.distance + price * option.time) for option in menu]
 
 
 def _joined(

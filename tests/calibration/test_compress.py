@@ -282,7 +282,7 @@ def test_a_writer_can_have_weights_share_a_format(layers, inputs):
 def test_a_slow_format_must_gain_more_than_its_time_costs(distance, is_used):
     fast, slow = jq.Format("int4"), jq.Format("nf4")
     options = {"w": [plan.Option(fast, 8, 1.0, time=4), plan.Option(slow, 8, distance, time=5)]}
-    assert plan.choose(options, 8, slow=[slow]) == {"w": slow if is_used else fast}
+    assert plan.choose(options, 8) == {"w": slow if is_used else fast}
 
 
 def test_a_generator_may_refill_one_buffer(layers, inputs):

@@ -27,9 +27,10 @@ from jaxquant.llm.model import Model, without_vision_tower
 from jaxquant.llm.settings import text_settings
 from jaxquant.llm.targets import gguf_settings, gguf_tokenizer, with_separate_experts
 
-# Each has the picoseconds for a weight that llama.cpp takes to decode, on two cores with AVX2.
-TYPES = {"Q2_K": 35, "Q3_K": 62, "IQ4_XS": 66, "Q4_0": 46, "IQ4_NL": 45}
-TYPES |= {"Q4_K": 49, "Q5_0": 73, "Q5_K": 59, "Q6_K": 68, "Q8_0": 79}
+# Each has llama.cpp's time to decode a weight, over that in Q4_K. It is the mean of two CPUs, one
+# with AVX2 and one with AVX-512.
+TYPES = {"Q2_K": 0.73, "Q3_K": 1.38, "IQ4_XS": 1.64, "Q4_0": 1.16, "IQ4_NL": 1.16}
+TYPES |= {"Q4_K": 1.0, "Q5_0": 1.72, "Q5_K": 1.55, "Q6_K": 1.51, "Q8_0": 1.69}
 _TIMES: dict[Any, float] = {BLOCK_TYPES[name].format: time for name, time in TYPES.items()}
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
@@ -48,7 +49,6 @@ class GgufFile:
         self.choices = Choices(
             self._menu_of,
             self._stacks(),
-            slow=[BLOCK_TYPES["IQ4_XS"].format],
             time_of=_TIMES.__getitem__,
             allows_underflow=True,
             input_rounding=InputRounding.INT8_BLOCKS,
