@@ -199,11 +199,15 @@ def run(operands: Operands, product: Product, request: Request) -> jax.Array:
     """Multiplies on `request.device` alone."""
     name, _ = choose(operands, product, request)
     backend = load(name)
-    if backend.takes_rotation(operands, product) and not isinstance(operands.w, PermutedQArray):
+    if _takes_basis(backend, operands, product):
         return backend.run(operands, product, request.device)
     return run_on_stored(
         functools.partial(backend.run, device=request.device), operands, product, request.device
     )
+
+
+def _takes_basis(backend: Backend, operands: Operands, product: Product) -> bool:
+    return backend.takes_rotation(operands, product) and not isinstance(operands.w, PermutedQArray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,6 +222,8 @@ class Description:
 def describe(operands: Operands, product: Product, request: Request) -> Description:
     name, why = choose(operands, product, request)
     x, w = plain_types(operands, product, request.device)
+    if _takes_basis(load(name), operands, product):  # Then x is not widened first.
+        x = x.update(dtype=operands.x.dtype)
     details = [load(name).describe(x, w, product, request.device)]
     is_xla_convolution = name == "jnp" and product.window and w.ndim == 2
     details.append(

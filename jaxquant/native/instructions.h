@@ -37,6 +37,11 @@ inline Instructions BestInstructions() {
   return c & bit_AVX512VNNI ? kAvx512Vnni : kAvx512;
 }
 
+inline bool IsMadeByAmd() {
+  unsigned a, b, c, d;
+  return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+}
+
 #elif defined(__APPLE__)
 
 inline Instructions BestInstructions() {
@@ -53,6 +58,13 @@ inline Instructions BestInstructions() {
   return getauxval(AT_HWCAP) & kDotProduct ? kNeon : kTooOld;
 }
 
+#endif
+
+// A Xeon reads memory faster from several pages at once, and AMD's Zen from one.
+#if defined(__x86_64__)
+inline const bool kReadsOneStream = IsMadeByAmd();
+#else
+constexpr bool kReadsOneStream = false;
 #endif
 
 }  // namespace jaxquant

@@ -31,6 +31,7 @@
 
 #include "attention_problem.h"
 #include "bfloat16_unit.h"
+#include "instructions.h"
 #include "problem.h"
 #include "read_ahead.h"
 

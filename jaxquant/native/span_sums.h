@@ -3,14 +3,15 @@
 
 namespace jaxquant::JQ_ISA {
 
-// Memory is read faster from several pages at once than from one. So while a kernel works through
-// one run of so many pages, it fetches the next run, a piece from each page in turn.
+// While a kernel works through one run of so many pages, it fetches the next run, a piece from each
+// page in turn. A CPU that reads one stream faster fetches in order, and half as far ahead.
 constexpr uintptr_t kPageBytes = 4 << 10, kStreams = 4;
 constexpr int64_t kStreamAhead = kStreams * kPageBytes;
 
 // Called for every `Bytes` of some memory in order, this fetches all of it.
 template <int Bytes>
 JQ_INLINE void FetchInStreams(uintptr_t address) {
+  if (kReadsOneStream) return PrefetchToL2<Bytes>(nullptr, address - kStreamAhead / 2);
   constexpr uintptr_t kPiece = std::clamp(Bytes & -Bytes, kCacheLine, 4 * kCacheLine);
   Unroll<CeilDiv(Bytes, kPiece)>([&](auto i) JQ_LAMBDA {
     const uintptr_t place = address + i * kPiece, turn = place % kStreamAhead / kPiece;
@@ -21,6 +22,7 @@ JQ_INLINE void FetchInStreams(uintptr_t address) {
 
 // Prefetches the first run, which a kernel that starts at `codes` assumes is already requested.
 inline void FetchStart(const uint8_t* codes) {
+  if (kReadsOneStream) return;
   const uintptr_t start = uintptr_t(codes), in_run = start % kStreamAhead;
   for (uintptr_t i = in_run; i < kStreamAhead; i += kCacheLine) {
     PrefetchToL2<kCacheLine>(nullptr, start - in_run + i);

@@ -57,6 +57,7 @@ def test_native_int8_compute_takes_tiles_and_float32_takes_no_unit(unit, normal)
     assert (f"{unit} GEMM" in jq.explain(x, q, compute="int8")) == (unit is not Unit.DOTS)
     assert_close(wide_product(x, q, compute="int8"), want, 1e-2)
     assert f"{unit} GEMM" not in jq.explain(x, q) + jq.explain(x[:8], q, compute="int8")
+    assert f"{unit} GEMM" in jq.explain(x.astype(jnp.bfloat16), q)
     assert_close(wide_product(x, q), want)
 
 
