@@ -118,7 +118,7 @@ $(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) |
 	mkdir -p $(ARM)
 	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
 	    $(addprefix $(NATIVE)/,call.cc attention_call.cc bfloat16_unit.cc neon.cc parallel.cc)
-	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc grouped_int8.cc squares.cc stop.cc)
+	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc beam_search.cc grouped_int8.cc squares.cc stop.cc)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

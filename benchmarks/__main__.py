@@ -13,6 +13,7 @@ PARTS = {
     "matmul": (),
     "bfloat16": (),
     "formats": (),
+    "trellis": (),
     "bandwidth": (),
     "sweep": (),
     "model": ("gguf",),

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant.native.library import ATTENTION_TARGET, Settings
+from jaxquant.native.library import ATTENTION_TARGET, SEARCH_TARGET, Settings
 
 # XLA's numbers for them.
 _TYPES = {
@@ -24,10 +24,13 @@ _TYPES = {
     "bfloat16": 16,
 }
 _OPTIONAL_OPERANDS = 8
+_on_host = jax.ffi.ffi_call
 
 
 def ffi_call(command: Sequence[str], target: str, result: Any) -> Callable[..., jax.Array]:
     """In place of `jax.ffi.ffi_call`."""
+    if target == SEARCH_TARGET:  # It has no code of its own for Arm.
+        return _on_host(target, result)
     as_input = _attention_input if target == ATTENTION_TARGET else _matmul_input
 
     def run(attributes: dict[str, Any], *operands: Any) -> np.ndarray:

@@ -24,6 +24,22 @@ FLOAT8 = {
     "mxfp8": ml_dtypes.float8_e4m3fn,
     "fp8_e5m2": ml_dtypes.float8_e5m2,
 }
+# The coarse and the fine table of each trellis.
+TRELLISES = {
+    "trellis2": ([1, 3, 5, 8, 10, 13, 15, 18, 21, 24, 27, 31, 36, 41, 49, 63], [0]),
+    "trellis3": (
+        [0, 2, 4, 6, 8, 10, 12, 14, 16, 19, 22, 25, 29, 34, 40, 51],
+        [0, 1, 0, 2, 0, 4, 0, 12],
+    ),
+    "trellis4": (
+        [-1, 1, 3, 5, 7, 9, 10, 13, 14, 17, 19, 22, 26, 30, 36, 44],
+        [0, 1, 1, 2, 0, 1, 2, 3, 0, 1, 3, 5, 0, 3, 9, 18],
+    ),
+    "trellis5": (
+        [-1, 0, 2, 3, 5, 7, 9, 11, 13, 15, 17, 20, 23, 27, 32, 37],
+        [0, 1, 1, 1, 2, 2, 3, 3, 0, 1, 3, 6, 8, 12, 16, 24],
+    ),
+}
 # Lopsided, out of order, with no zero, and beyond float16.
 ODD_TABLE = tuple(
     1e3 * v for v in (9, -97, -71, -53, -38, -25, -14, -4, 3, 17, 26, 36, 47, 59, 72, 86)
@@ -84,6 +100,13 @@ OTHER_FORMATS = [
     Format("fp8_e5m2", group_size=64, scale_dtype="bfloat16"),
     Format("mxfp8"),
     Format("nvfp4"),
+]
+
+TRELLIS_FORMATS = [
+    Format("trellis2"),
+    Format("trellis3", group_size="channel"),
+    Format("trellis4", group_size=64, double_quant=True),
+    Format("trellis5", group_size=96, scale_dtype="float32"),
 ]
 
 ACTIVATIONS = {
@@ -156,7 +179,7 @@ def table_of(fmt):
 
 
 def bits_of(fmt):
-    return 4 if table_of(fmt) is not None else 8 if fmt.element in FLOAT8 else int(fmt.element[3:])
+    return 4 if table_of(fmt) is not None else 8 if fmt.element in FLOAT8 else int(fmt.element[-1])
 
 
 def values_of(fmt):
@@ -171,9 +194,33 @@ def levels_of(q):
     codes, bits, k = np.asarray(q.codes).astype(int), bits_of(q.format), np.arange(_grouped(q)[1])
     if bits == 8:
         return codes[..., k] + 128 * (q.format.element == "int8")
-    if bits == 4:
+    if bits == 4 and q.format.element not in TRELLISES:
         return codes[..., k // 32 * 8 + k % 8] >> 4 * (k % 32 // 8) & 15
     return sum((codes[..., k // 32 * bits + b] >> k % 32 & 1) << b for b in range(bits))
+
+
+def trellis_dithers(levels):
+    """Each depends only on the levels before it."""
+    dithers = np.zeros_like(levels)
+    for start in range(0, levels.shape[-1], 32):
+        own = levels[..., start : start + 32]
+        places = np.arange(own.shape[-1])
+        recent = levels[..., start - 16 : start] if start % 256 else own[..., :0]
+        a = ((recent & 1) << np.arange(recent.shape[-1])).sum(-1, keepdims=True)
+        p = ((own & 1) << places).sum(-1, keepdims=True)
+        for b, multiplier in enumerate([0xC274, 0x6F24, 0xA252]):
+            hashed = p * multiplier + a * multiplier // 2**16
+            dithers[..., start : start + 32] += (hashed >> places & 1) << b
+    return dithers ^ 4
+
+
+def trellis_values(levels, element):
+    (coarse, fine), bits = map(np.array, TRELLISES[element]), int(element[-1])
+    signed = 8 * levels + trellis_dithers(levels) - 2 ** (bits + 2)
+    i, last = np.divmod(np.where(signed < 0, -1 - signed, signed), 2 ** (bits - 2))
+    edges = {2: [], 3: [8, 14, 15], 4: [8, 14, 15], 5: [15]}[bits]
+    magnitudes = coarse[i] + fine[last + 2 ** (bits - 2) * np.digitize(i, edges)]
+    return np.where(signed < 0, -1 - magnitudes, magnitudes)
 
 
 def rotation_of(depth):
@@ -207,6 +254,8 @@ def decode(q, table=None):
 def _stored_rows(q, table):
     fmt, levels, group = q.format, levels_of(q), group_of(q, _grouped(q)[1])
     scales = scales_of(q)[..., group]
+    if fmt.element in TRELLISES:
+        return trellis_values(levels, fmt.element) * scales
     if not fmt.offset:
         return (values_of(fmt) if table is None else table)[levels] * scales
     if fmt.offset == "float":

@@ -97,6 +97,7 @@ _INT4_ZERO = _int4(32, offset="int")
 _INT5_OFFSET = Format("int5", group_size=32, offset="float")
 _INT8_ZERO = Format("int8", group_size=64, offset="int")
 _TABLE = Format(reference.ODD_TABLE, scale_dtype="float8_e4m3fn")
+_TRELLIS3 = Format("trellis3", group_size="channel")
 _RAGGED: dict[str, Any] = {"depth": 1100, "channels": 331}
 
 VARIANTS = {
@@ -122,6 +123,10 @@ VARIANTS = {
         Variant("int6-int8-16", Format("int6"), 16, compute="int8"),
         Variant("int6-transposed-2048", Format("int6"), 2048, op="transposed"),
         Variant("int2-zero-channel-8", Format("int2", group_size="channel", offset="int"), 8),
+        Variant("trellis2-1", Format("trellis2"), 1),
+        Variant("trellis3-int8-ragged", _TRELLIS3, 70, compute="int8", **_RAGGED),
+        Variant("trellis4-f16-16", reference.TRELLIS_FORMATS[2], 16, "float16"),
+        Variant("trellis5-transposed-2048", Format("trellis5"), 2048, op="transposed"),
         Variant("fp8-1", Format("fp8_e4m3"), 1),
         Variant("mxfp8-f16-2048", Format("mxfp8"), 2048, "float16"),
         Variant("fp8-e5m2-16", Format("fp8_e5m2"), 16),

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxquant.calibration.devices import Devices
 from jaxquant.calibration.grams import counted_rows
-from jaxquant.formats.format import Format, group_length, has_byte_scales
+from jaxquant.formats.format import Format, element_of, group_length, has_byte_scales
 from jaxquant.formats.levels import divide, nearest_weights
 from jaxquant.formats.packing import merge_groups, resize, split_groups
 from jaxquant.formats.qarray import Layout, QArray
@@ -21,6 +21,7 @@ from jaxquant.rounding.calibrated import scales_for_gptq
 from jaxquant.rounding.fit import fit, in_groups, ranges, zero_points
 from jaxquant.rounding.gptq import Factor, ordered_cholesky
 from jaxquant.rounding.scales import store_scales
+from jaxquant.rounding.trellis import expected_squared_errors
 
 _SAMPLED_CHANNELS = 64
 _PEAK_SQUARE = 7.0  # About the largest square among 64 standard normal values.
@@ -164,12 +165,14 @@ def _errors(rows: jax.Array, inputs: InputEnergies, menu: tuple[Format, ...]) ->
         w, (energy, left) = stored[fmt.rotate], inputs.rotated if fmt.rotate else inputs.plain
         length = block_length(fmt, rows.shape[1])
         noise = _int8_noise(energy, length) if inputs.noise is None else inputs.noise[length]
-        from_weights.append((jnp.square(_rounding_error(w, fmt)) / sizes * left[None]).mean())
+        from_weights.append((_squared_errors(w, fmt) / sizes * left[None]).mean())
         from_inputs.append((jnp.square(w) / sizes * noise[None]).mean())
     return jnp.array([from_weights, from_inputs])
 
 
-def _rounding_error(rows: jax.Array, fmt: Format) -> jax.Array:
+def _squared_errors(rows: jax.Array, fmt: Format) -> jax.Array:
+    if element_of(fmt).trellis:
+        return expected_squared_errors(rows, fmt)
     layout = Layout.of(rows.shape, [1], batch_dims=0)
     groups, over = in_groups(rows, fmt, layout)
     low, high = ranges(groups, over)
@@ -180,7 +183,8 @@ def _rounding_error(rows: jax.Array, fmt: Format) -> jax.Array:
         scales = decode_scales(store_scales(q))[..., None]
     offsets = zero_points(low, scales, fmt) if fmt.offset == "int" else offsets
     offsets = None if offsets is None else offsets.astype(jnp.float32)
-    return merge_groups(nearest_weights(groups, scales, offsets, fmt) - groups, rows.shape[1])
+    errors = nearest_weights(groups, scales, offsets, fmt) - groups
+    return merge_groups(jnp.square(errors), rows.shape[1])
 
 
 def _int8_noise(energy: jax.Array, length: int) -> jax.Array:

@@ -12,6 +12,7 @@ from jaxquant.formats.dequantize import decode_rows
 from jaxquant.formats.format import Format
 from jaxquant.formats.mesh import known_sharding
 from jaxquant.formats.qarray import Layout, QArray, RotatedQArray
+from jaxquant.formats.rotation import with_uneven_depth
 from jaxquant.formats.sharding import keep_sharding
 from jaxquant.rounding.scales import check_scales_fit
 
@@ -79,9 +80,8 @@ class Rounded:
 
 def _qarray(fields: Mapping[str, Any], fmt: Format, dtype: np.dtype, layout: Layout) -> QArray:
     given: Any = dict.fromkeys(("offsets", "block_scales", "centre")) | dict(fields)
-    return (RotatedQArray if fmt.rotate else QArray)(
-        **given, format=fmt, dtype=dtype, layout=layout
-    )
+    given |= {"format": fmt, "dtype": dtype, "layout": layout}
+    return with_uneven_depth(RotatedQArray(**given)) if fmt.rotate else QArray(**given)
 
 
 _decode = jax.jit(decode_rows)

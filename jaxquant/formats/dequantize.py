@@ -16,6 +16,7 @@ from jaxquant.formats.qarray import QArray, depth_of, group_length_of, is_qarray
 from jaxquant.formats.rearrange import from_rows
 from jaxquant.formats.scales import decode_offsets, decode_scales
 from jaxquant.formats.trees import flatten
+from jaxquant.formats.trellis import decode_values
 from jaxquant.formats.validate import validate
 
 
@@ -65,6 +66,8 @@ def decode_rows(q: QArray) -> jax.Array:
 
 def decode(q: QArray) -> jax.Array:
     """The stored float32 values, as `[*stack, *channels, chunks, CHUNK]`, padding included."""
+    if element_of(q.format).trellis:
+        return decode_values(q.codes, element_of(q.format)) * spread(decode_scales(q), q)
     offsets = jax.tree.map(lambda a: spread(a, q), decode_offsets(q))
     levels = unpack(q.codes, element_of(q.format))
     return to_weights(levels, spread(decode_scales(q), q), offsets, q.format)

@@ -26,19 +26,22 @@ class Format:
 
     Args:
       element: `"int2"` to `"int8"`, `"nf4"`, `"fp4_e2m1"`, `"fp4_bnb"`, `"fp8_e4m3"`,
-        `"fp8_e5m2"`, `"mxfp4"`, `"mxfp8"`, `"nvfp4"`, or a tuple of 16 values.
+        `"fp8_e5m2"`, `"mxfp4"`, `"mxfp8"`, `"nvfp4"`, `"trellis2"` to `"trellis5"`, or a tuple of
+        16 values. A trellis is the most accurate for its size, and the slowest to quantize.
       group_size: how many consecutive weights share a scale: a number, `"channel"` (the whole
         quantized axis) or `"tensor"` (the whole matrix). By default the standard's for MX and
-        NVFP4, `"channel"` for FP8, and else 64.
+        NVFP4, `"channel"` for FP8, 256 for a trellis, and else 64.
       offset: `None` for a symmetric range, `"int"` for a zero point per group, or `"float"` for
         a float added per group, as in GGUF. Integer elements only.
       scale_dtype: float32, bfloat16 or float16, which also hold float offsets and the block scales
         of double quantization; `float8_e8m0fnu`, a power of two; or `float8_e4m3fn`, under one
-        float32 scale for the matrix. By default the standard's for MX and NVFP4, and else float32.
+        float32 scale for the matrix. By default the standard's for MX and NVFP4, bfloat16 for a
+        trellis, and else float32.
       double_quant: store each scale in one byte. `True` uses blocks of `group_size` scales (256
         for `"channel"`), and a number sets that block size.
       rotate: mix each run of 64 weights before rounding, which spreads out the large ones. Products
         undo it on the activations. It pays with calibration, which also scales each input.
+        A trellis is always rotated, and by default nothing else is.
       scale_bits: store each scale and float offset as an integer of 2 to 8 bits, which multiplies
         a float of `scale_dtype` for each block of groups, as in GGUF's K types.
       scale_block: the groups in such a block, a multiple of 8. By default they hold 256 weights.
@@ -66,7 +69,7 @@ class Format:
         offset: Literal["int", "float"] | None = None,
         scale_dtype: DTypeLike | None = None,
         double_quant: bool | int = False,
-        rotate: bool = False,
+        rotate: bool | None = None,
         scale_bits: int = 0,
         scale_block: int = 0,
     ) -> None:
@@ -86,6 +89,7 @@ class Format:
             raise ValueError(
                 f"{option} needs a scale_dtype of float32, bfloat16 or float16, not {dtype}."
             )
+        rotate = bool(entry.trellis) if rotate is None else rotate
         if not isinstance(rotate, bool):
             raise TypeError(f"rotate={rotate!r} is not allowed; use True or False.")
         vars(self).update(
@@ -106,8 +110,8 @@ class Format:
             options.append(f"scale_dtype={self.scale_dtype.name!r}")
         if self.double_quant:
             options.append(f"double_quant={self.double_quant}")
-        if self.rotate:
-            options.append("rotate=True")
+        if self.rotate != bool(element_of(self).trellis):
+            options.append(f"rotate={self.rotate}")
         if self.scale_bits:
             options.append(f"scale_bits={self.scale_bits}, scale_block={self.scale_block}")
         return f"Format({', '.join(options)})"
@@ -116,6 +120,9 @@ class Format:
 def as_format(value: Format | str) -> Format:
     """Lets a name such as `"int4"` stand for `Format("int4")`."""
     if isinstance(value, Format):
+        # `Format` itself allows it, for the stored values of a rotated array.
+        if element_of(value).trellis and not value.rotate:
+            raise ValueError(f"{value} is not allowed: a trellis is always rotated.")
         return value
     if isinstance(value, str) and value in ELEMENTS:
         return Format(value)
@@ -227,6 +234,10 @@ def _checked_scale_codes(fmt: Format, bits: Any, block: Any) -> dict[str, int]:
         raise ValueError(
             f"scale_bits does not go with {fmt}. It needs a number for group_size, a scale_dtype "
             "of float32, bfloat16 or float16, no double_quant, and offset=None or 'float'."
+        )
+    if element_of(fmt).trellis:
+        raise ValueError(
+            "scale_bits does not go with a trellis. Use double_quant for small scales."
         )
     usual = round_up(ceil_div(_WEIGHTS_IN_BLOCK, fmt.group_size), OCTET)
     return {"scale_bits": int(bits), "scale_block": int(block or usual)}

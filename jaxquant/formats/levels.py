@@ -16,7 +16,7 @@ from jaxquant.formats.format import Format, element_of
 def unscaled(levels: jax.Array, element: Element) -> jax.Array:
     """The float32 value of each level, in a format with no offset."""
     if element.table:
-        return _look_up(element.table, levels)
+        return look_up(element.table, levels)
     if element.float8 is not None:
         return decode_float8(levels, element.float8)
     return (levels - element.middle).astype(jnp.float32)
@@ -82,7 +82,7 @@ def _by_nearest_value(ratio: jax.Array, element: Element, results: Sequence[Any]
     return result
 
 
-def _look_up(table: Sequence[float], levels: jax.Array) -> jax.Array:
+def look_up(table: Sequence[float], levels: jax.Array) -> jax.Array:
     """`table[levels]` as a tree of selects, which vectorizes where a gather does not."""
     values: list[Any] = [np.float32(value) for value in table]
     bit = 1

@@ -9,6 +9,7 @@ Each channel is one row, cut into chunks of 32 weights. By the element's `Packin
 """
 
 import functools
+from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
@@ -72,13 +73,20 @@ def unpack(codes: jax.Array, element: Element) -> jax.Array:
         return codes.astype(jnp.int32).reshape(*rows, chunks, CHUNK) + _byte_bias(element)
     # Each word is broadcast over its chunk, so that XLA's inner loop is a whole chunk long.
     stacked = codes.astype(jnp.uint32).reshape(*rows, chunks, words_per_chunk(element))
-    place, words = _places(stacked), [stacked[..., i, None] for i in range(stacked.shape[-1])]
     if element.packing is Packing.BIT_PLANES:
-        bits = (jnp.where(word & (1 << place), 1 << b, 0) for b, word in enumerate(words))
-        return functools.reduce(jnp.bitwise_or, bits).astype(jnp.int32)
+        return from_planes([stacked[..., i] for i in range(element.bits)])
+    place, words = _places(stacked), [stacked[..., i, None] for i in range(stacked.shape[-1])]
     a, b, c, d = (low | (high << 16) for low, high in zip(words[::2], words[1::2], strict=True))
     pair = jnp.where(place & 4, jnp.where(place & 2, d, c), jnp.where(place & 2, b, a))
     return ((pair >> (16 * (place & 1) + 4 * (place >> 3))) & 15).astype(jnp.int32)
+
+
+def from_planes(planes: Sequence[jax.Array]) -> jax.Array:
+    """The int32 numbers `[..., CHUNK]` whose bits are in these uint32 words, the lowest first."""
+    words = [plane[..., None] for plane in planes]
+    place = _places(words[0])
+    bits = (jnp.where(word & (1 << place), 1 << b, 0) for b, word in enumerate(words))
+    return functools.reduce(jnp.bitwise_or, bits).astype(jnp.int32)
 
 
 def unpack_places(codes: jax.Array, element: Element) -> list[jax.Array]:

@@ -128,9 +128,10 @@ class QArray:
       weight = level * scale + offset      # offset="float"
 
     `value(level)` is `level - 2**(bits - 1)` for an integer element, and otherwise an entry of its
-    table or an 8-bit float. A scale that is stored in a byte is `table[byte] * block_scale +
-    centre`, where the format may leave out the last two. Under `scale_bits`, a scale or an offset
-    is a small integer times its block's float. A rotation or a permutation is undone last.
+    table or an 8-bit float. In a trellis it also depends on the levels before it. A scale that is
+    stored in a byte is `table[byte] * block_scale + centre`, where the format may leave out the
+    last two. Under `scale_bits`, a scale or an offset is a small integer times its block's float.
+    A rotation or a permutation is undone last.
 
     These always hold:
 
@@ -233,8 +234,8 @@ class RotatedQArray(QArray):
     # `T` can make a stack axis a channel axis.
     # None stands for the fixed signs. A cache would otherwise hold them for every token.
     input_scales: jax.Array | None
-    # Without input scales: the depth, or 0 if that is whole blocks. `validate` compares it with the
-    # codes, to catch a shard that cuts a block.
+    # Without input scales: the depth, or 0 if that is whole blocks. In a trellis, the same for its
+    # runs. `validate` compares it with the codes, to catch a shard that cuts a block or a run.
     uneven_depth: int = dataclasses.field(default=0, metadata={"static": True})
 
 

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import resize, round_up
 from jaxquant.formats.qarray import QArray, RotatedQArray, depth_of, stack_ndim
+from jaxquant.formats.trellis import RUN
 
 BLOCK = 64  # kRotationBlock in rotation.h
 SCALE_DTYPE = np.dtype(jnp.bfloat16)
@@ -67,18 +69,25 @@ def with_rotation(q: QArray, input_scales: jax.Array, dtype: np.dtype) -> Rotate
     fields = {field.name: getattr(q, field.name) for field in dataclasses.fields(QArray)}
     fields |= {"format": dataclasses.replace(q.format, rotate=True), "dtype": dtype}
     padded = resize(input_scales.astype(SCALE_DTYPE), round_up(depth_of(q), BLOCK))
-    return RotatedQArray(**fields, input_scales=padded)
+    return with_uneven_depth(RotatedQArray(**fields, input_scales=padded))
 
 
 def with_fixed_signs(q: QArray) -> QArray:
     """Drops the input scales. They must be the fixed signs, as they are without calibration."""
     if not isinstance(q, RotatedQArray):
         return q
-    return dataclasses.replace(q, input_scales=None, uneven_depth=uneven_depth_of(q))
+    return with_uneven_depth(dataclasses.replace(q, input_scales=None))
 
 
-def uneven_depth_of(q: QArray) -> int:
-    return depth_of(q) if depth_of(q) % BLOCK else 0
+def uneven_depth_of(q: RotatedQArray) -> int:
+    """What its `uneven_depth` must be."""
+    if element_of(q.format).trellis:
+        return depth_of(q) if depth_of(q) % RUN else 0
+    return depth_of(q) if q.input_scales is None and depth_of(q) % BLOCK else 0
+
+
+def with_uneven_depth(q: RotatedQArray) -> RotatedQArray:
+    return dataclasses.replace(q, uneven_depth=uneven_depth_of(q))
 
 
 def with_input_scales(q: QArray) -> QArray:
@@ -87,7 +96,7 @@ def with_input_scales(q: QArray) -> QArray:
         return q
     signs = np.resize(_SIGNS, round_up(depth_of(q), BLOCK)).astype(SCALE_DTYPE)
     shape = (*q.codes.shape[: stack_ndim(q)], *[1] * q.layout.channel_ndim, len(signs))
-    return dataclasses.replace(q, input_scales=jnp.broadcast_to(signs, shape), uneven_depth=0)
+    return with_uneven_depth(dataclasses.replace(q, input_scales=jnp.broadcast_to(signs, shape)))
 
 
 def input_scales_of(q: RotatedQArray) -> jax.Array:

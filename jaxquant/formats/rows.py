@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxquant.formats.basis import basis_leaves
 from jaxquant.formats.elements import E4M3
+from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import Layout, QArray, depth_of, group_length_or_zero, grouped_axes
 from jaxquant.formats.rotation import BLOCK
@@ -21,6 +22,8 @@ from jaxquant.formats.rotation import BLOCK
 def why_rows_share(q: QArray) -> str | None:
     """What ties the rows of `q` together and how to do without it, or None if nothing does."""
     fmt = q.format
+    if element_of(fmt).trellis:
+        return "a trellis needs a search for each write, which is too slow. Use an integer element"
     if fmt.group_size == "tensor":
         return "group_size='tensor' gives all rows one scale. Use 'channel' or a number"
     if fmt.double_quant:

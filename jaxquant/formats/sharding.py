@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
 from jaxquant.formats.basis import basis_leaves
+from jaxquant.formats.format import Format, element_of
 from jaxquant.formats.mesh import known_sharding, mesh_axes, shard_count
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import (
@@ -30,6 +31,7 @@ from jaxquant.formats.qarray import (
 )
 from jaxquant.formats.rotation import BLOCK
 from jaxquant.formats.trees import path_name
+from jaxquant.formats.trellis import RUN
 
 # The size of each mesh axis. None stands for an unknown mesh, which is trusted to divide any axis
 # that can be cut at all. If it does not, JAX or `validate` raises.
@@ -117,12 +119,25 @@ def _implied_mesh_shape(q: QArray, spec: PartitionSpec) -> MeshShape:
     return next((mesh.shape for mesh in meshes if names <= set(mesh.axis_names)), None)
 
 
+def _unit_of_codes(fmt: Format) -> int:
+    """The codes can be cut along the depth only at multiples of so many weights."""
+    return RUN if element_of(fmt).trellis else CHUNK
+
+
+def unit_count(fmt: Format, depth: int) -> int:
+    """The most equal parts into which the codes can be cut along the depth."""
+    # Under `shard_map` each shard would count any padding as its own.
+    units, left_over = divmod(depth, _unit_of_codes(fmt))
+    return 1 if left_over else units
+
+
 def _most_depth_shards(q: QArray) -> int:
     """The most equal parts into which the depth can be cut between both groups and chunks."""
     if isinstance(q, PermutedQArray):  # A run of its codes is no run of its weights.
         return 1
     group = q.format.group_size if q.scales.shape[-1] > 1 else 1
     unit = math.lcm(int(group) * (q.format.scale_block or 1), BLOCK if q.format.rotate else CHUNK)
+    unit = math.lcm(unit, _unit_of_codes(q.format))
     return depth_of(q) // unit if depth_of(q) % unit == 0 else 1
 
 
@@ -193,7 +208,8 @@ def warn_if_replicated(
         if axis in grouped_axes(q)[1:]:
             reason = f"of the axes {q.axis} that groups run along, only the first can be sharded"
         elif axis in grouped_axes(q):
-            reason = f"its shards would not be equal runs of a multiple of {CHUNK} weights"
+            unit = _unit_of_codes(q.format)
+            reason = f"its shards would not be equal runs of a multiple of {unit} weights"
         else:
             reason = "its size does not divide among the devices"
         warnings.warn(
@@ -207,9 +223,7 @@ def _fitted_entries(q: QArray, spec: PartitionSpec, mesh_shape: MeshShape) -> li
     """For each axis of `q`, the part of its entry that the codes can follow."""
     parts = list(q.shape)
     for i, axis in enumerate(grouped_axes(q)):
-        # Under `shard_map` each shard would count the padding as its own.
-        can_cut = i == 0 and not q.layout.padding
-        parts[axis] = math.gcd(parts[axis], depth_of(q) // CHUNK) if can_cut else 1
+        parts[axis] = math.gcd(parts[axis], unit_count(q.format, depth_of(q))) if i == 0 else 1
     pairs = itertools.zip_longest(spec.partitions, parts)
     return [_dividing_part(entry, count, mesh_shape) for entry, count in pairs]
 

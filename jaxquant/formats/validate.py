@@ -17,8 +17,8 @@ from jaxquant.formats.rotation import BLOCK, SCALE_DTYPE, uneven_depth_of
 _BYTES = (jnp.dtype("uint8"),)
 _SHARD_MAP_ADVICE = (
     " Under `shard_map`, a shard must hold whole groups or blocks, and a multiple of 32 weights "
-    "along them, or of 64 if they are rotated, and cannot cut a matrix of double-quantized scales "
-    "or the depth of a permuted weight. For those, "
+    "along them, or of 64 if they are rotated, or of 256 in a trellis. It cannot cut a matrix of "
+    "double-quantized scales or the depth of a permuted weight. For those, "
     "call `shard_map` inside the function that `jaxquant.quantized` wraps, with the specs of the "
     "float weights."
 )
@@ -64,12 +64,9 @@ def inconsistency(q: QArray) -> str | None:
         expected["centre"] = ((*stack, 1), FLOAT_DTYPES)
     if fmt.scale_dtype == E4M3:
         expected["block_scales"] = ((*stack, 1), FLOAT_DTYPES)
-    if (
-        isinstance(q, RotatedQArray)
-        and q.input_scales is None
-        and q.uneven_depth != uneven_depth_of(q)
-    ):
-        return f"codes has shape {shape}, which cuts a block of the rotation"
+    if isinstance(q, RotatedQArray) and q.uneven_depth != uneven_depth_of(q):
+        cut = "a run of the trellis" if element.trellis else "a block of the rotation"
+        return f"codes has shape {shape}, which cuts {cut}"
     for name, basis in basis_leaves(q).items():
         given = getattr(basis, "shape", ())
         varied = [n if given[i : i + 1] == (n,) else 1 for i, n in enumerate(shape[:-1])]

@@ -159,7 +159,7 @@ def sum_dtype(operand: np.dtype) -> np.dtype:
 
 
 def group_refusal(q: QArray) -> str | None:
-    """The Pallas kernels take one scale for each chunk."""
+    """For a kernel that takes one scale for each chunk."""
     if groups_fill_chunks(q):
         return None
     return f"group_size={q.format.group_size} is not a multiple of {CHUNK}"

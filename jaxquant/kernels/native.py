@@ -20,6 +20,8 @@ from jaxquant.formats.qarray import (
 )
 from jaxquant.formats.scales import byte_scale_values
 from jaxquant.formats.trees import Shaped
+from jaxquant.formats.trellis import value_table
+from jaxquant.kernels import interface
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Matrices, Operands, Product
 from jaxquant.kernels.routing import flat_bounds, flat_index, plain_types
@@ -39,6 +41,8 @@ def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | N
 
 
 def group_refusal(q: QArray) -> str | None:
+    if element_of(q.format).trellis:
+        return interface.group_refusal(q)
     if groups_fill_chunks(q) or group_length_or_zero(q) == CHUNK // 2:
         return None
     return f"group_size={q.format.group_size} is not {CHUNK // 2} or a multiple of {CHUNK}"
@@ -92,6 +96,8 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
 
     element, is_int8 = element_of(q.format), product.compute == "int8" and not bfloat16_unit
     table, unit = _in_small_integers(element) if is_int8 else (element.table or (), 1.0)
+    if element.trellis:
+        table = (*element.trellis.coarse, *element.trellis.fine, *value_table(element).flat)
     centre = None if q.centre is None else q.centre.astype(jnp.float32)
     input_scales = q.input_scales if isinstance(q, RotatedQArray) else None
     has_float_scales = not has_byte_scales(q.format) and not q.format.scale_bits
@@ -133,6 +139,7 @@ def settings_of(q: QArray) -> library.Settings:
     return library.Settings(
         bits=element.bits,
         exponent_bits=0 if element.float8 is None else jnp.finfo(element.float8).nexp,
+        trellis=bool(element.trellis),
         group=group_length(q.format, depth_of(q)),
         block=q.format.double_quant or q.format.scale_block,
         scale_bits=q.format.scale_bits,

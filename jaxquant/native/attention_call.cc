@@ -117,6 +117,7 @@ class Reader {
     const PackedBuffers buffers{Buffer(), Buffer(),        OptionalBuffer(), none,
                                 none,     OptionalTable(), OptionalTable(),  1};
     const Weights w = ReadWeights(buffers, settings, a_.key_count, depth);
+    Require(!w.is_trellis, "a cache cannot be a trellis");
     Require(!w.per_tensor || a_.key_count == 1, "each key needs scales of its own");
     // Its matrices may be one layer of a stack. An index is data, so any value may come.
     const int64_t count = Number(1, w.matrices);

@@ -29,6 +29,7 @@ JQ_INLINE Ints SplatInt(int32_t value) { return _mm256_set1_epi32(value); }
 JQ_INLINE Ints LoadInts(const void* p) { return _mm256_loadu_si256(static_cast<const Ints*>(p)); }
 JQ_INLINE int32_t FirstLane(Ints v) { return _mm_cvtsi128_si32(_mm256_castsi256_si128(v)); }
 JQ_INLINE Ints Add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
+JQ_INLINE Ints Mul(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
 JQ_INLINE Ints Max(Ints a, Ints b) { return _mm256_max_epi32(a, b); }
 JQ_INLINE Ints And(Ints a, Ints b) { return _mm256_and_si256(a, b); }
 JQ_INLINE Ints Or(Ints a, Ints b) { return _mm256_or_si256(a, b); }
@@ -36,6 +37,15 @@ JQ_INLINE Ints Xor(Ints a, Ints b) { return _mm256_xor_si256(a, b); }
 JQ_INLINE Ints ShiftLeft(Ints v, int bits) { return _mm256_slli_epi32(v, bits); }
 JQ_INLINE Ints ShiftRight(Ints v, int bits) { return _mm256_srli_epi32(v, bits); }
 JQ_INLINE Ints ShiftRight(Ints v, Ints bits) { return _mm256_srlv_epi32(v, bits); }
+
+// (a * b) >> 16, for lanes that hold 16 bits.
+JQ_INLINE Ints HighProducts(Ints a, Ints b) { return _mm256_mulhi_epu16(a, b); }
+
+// Makes a byte of seven bits 127 less itself, unless that byte of `keep` has the bit `Bit`.
+template <int Bit>
+JQ_INLINE Ints FlipSevenBits(Ints v, Ints keep) {
+  return Xor(v, _mm256_shuffle_epi8(_mm256_set1_epi8(127), ShiftLeft(keep, 7 - Bit)));
+}
 
 JQ_INLINE Floats AsFloats(Ints bits) { return _mm256_castsi256_ps(bits); }
 JQ_INLINE Ints AsInts(Floats v) { return _mm256_castps_si256(v); }

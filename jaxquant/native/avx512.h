@@ -26,6 +26,7 @@ JQ_INLINE Ints SplatInt(int32_t value) { return _mm512_set1_epi32(value); }
 JQ_INLINE Ints LoadInts(const void* p) { return _mm512_loadu_si512(p); }
 JQ_INLINE int32_t FirstLane(Ints v) { return _mm_cvtsi128_si32(_mm512_castsi512_si128(v)); }
 JQ_INLINE Ints Add(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
+JQ_INLINE Ints Mul(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
 JQ_INLINE Ints Max(Ints a, Ints b) { return _mm512_max_epi32(a, b); }
 JQ_INLINE Ints And(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 JQ_INLINE Ints Or(Ints a, Ints b) { return _mm512_or_si512(a, b); }
@@ -33,6 +34,21 @@ JQ_INLINE Ints Xor(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
 JQ_INLINE Ints ShiftLeft(Ints v, int bits) { return _mm512_slli_epi32(v, bits); }
 JQ_INLINE Ints ShiftRight(Ints v, int bits) { return _mm512_srli_epi32(v, bits); }
 JQ_INLINE Ints ShiftRight(Ints v, Ints bits) { return _mm512_srlv_epi32(v, bits); }
+
+// The bits of `a` where the mask has ones, and those of `b` elsewhere. AVX2 has no such
+// instruction.
+#define JQ_MERGES_BITS 1
+JQ_INLINE Ints MergeBits(Ints mask, Ints a, Ints b) {
+  return _mm512_ternarylogic_epi32(a, mask, b, 0xe2);
+}
+
+JQ_INLINE Ints HighProducts(Ints a, Ints b) { return _mm512_mulhi_epu16(a, b); }
+
+template <int Bit>
+JQ_INLINE Ints FlipSevenBits(Ints v, Ints keep) {
+  const __mmask64 flips = _mm512_testn_epi8_mask(keep, _mm512_set1_epi8(char(1 << Bit)));
+  return _mm512_mask_sub_epi8(v, flips, _mm512_set1_epi8(127), v);
+}
 
 JQ_INLINE Floats AsFloats(Ints bits) { return _mm512_castsi512_ps(bits); }
 JQ_INLINE Ints AsInts(Floats v) { return _mm512_castps_si512(v); }
@@ -125,6 +141,22 @@ JQ_INLINE Ints AddDots(Ints sum, Ints w, Ints x) {
   // Given the intrinsic, GCC copies each sum to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
   return sum;
+}
+
+// Each byte of `index` takes one of 64, 128 or 256. Only a CPU with `kPermutesBytes` may call it.
+template <int Vectors>
+JQ_INLINE Ints LookUpAnyBytes(const Ints (&table)[Vectors], Ints index) {
+  if constexpr (Vectors == 4) {
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(index),
+                                  LookUpAnyBytes({table[0], table[1]}, index),
+                                  LookUpAnyBytes({table[2], table[3]}, index));
+  } else if constexpr (Vectors == 2) {
+    asm("vpermi2b %2, %1, %0" : "+v"(index) : "v"(table[0]), "v"(table[1]));
+    return index;
+  } else {
+    asm("vpermb %1, %0, %0" : "+v"(index) : "v"(table[0]));
+    return index;
+  }
 }
 
 #else

@@ -42,15 +42,21 @@ void ReadCodes(const PackedBuffers& buffers, const Settings& settings, Weights& 
           "an 8-bit float must have 4 or 5 exponent bits, and float compute");
   w.bits = settings.bits;
   w.exponent_bits = settings.exponent_bits;
-  const auto word = w.bits == 8   ? (is_float8 ? ffi::U8 : ffi::S8)
-                    : w.bits == 4 ? ffi::U16
-                                  : ffi::U32;
+  w.is_trellis = settings.trellis;
+  const auto word = w.bits == 8                    ? (is_float8 ? ffi::U8 : ffi::S8)
+                    : w.bits == 4 && !w.is_trellis ? ffi::U16
+                                                   : ffi::U32;
   Require(buffers.codes.element_type() == word, "the type of the codes does not match their bits");
   const int64_t words = w.row_bytes() / ffi::ByteWidth(word);
   Require(HasShape(buffers.codes, {w.matrices, w.channels, words}),
           "the shape of the codes does not match x and the result");
-  Require(buffers.table.size() == 0 || (w.bits == 4 && buffers.table.size() == 16),
-          "a table must have 16 values, and 4-bit codes");
+  if (w.is_trellis) {
+    Require(w.bits <= 5 && buffers.table.size() == 32u + (8u << w.bits),
+            "a trellis must have its three tables, and at most 5 bits");
+  } else {
+    Require(buffers.table.size() == 0 || (w.bits == 4 && buffers.table.size() == 16),
+            "a table must have 16 values, and 4-bit codes");
+  }
   w.codes = static_cast<const uint8_t*>(buffers.codes.untyped_data());
   w.table = buffers.table.size() ? buffers.table.begin() : nullptr;
 }
@@ -69,6 +75,7 @@ void ReadScales(const PackedBuffers& buffers, const Settings& settings, Weights&
           "the group must be the whole depth, or 16 or a multiple of 32 below it");
   w.groups = CeilDiv(w.depth, group);
   w.group = group;
+  Require(!w.is_trellis || w.parts() == 1, "a trellis takes no groups of 16");
   w.per_tensor = !bits && w.groups == 1 && HasShape(scales, {w.matrices, 1, 1});
   const int64_t channels = w.per_tensor ? 1 : w.channels, width = w.scale_width();
   Require(HasShape(scales, {w.matrices, channels, width}),

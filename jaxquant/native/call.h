@@ -18,7 +18,7 @@ using Integers = ffi::BufferR1<ffi::S32>;
 // has them in the same order.
 struct Settings {
   int64_t given;  // Has a bit for each optional operand.
-  int64_t bits, exponent_bits, group, block, scale_bits, run_length, interleaved;
+  int64_t bits, exponent_bits, trellis, group, block, scale_bits, run_length, interleaved;
   int64_t instructions;  // The best that may be used.
   int64_t unit;          // A `Bfloat16Unit`.
   int64_t transposed, int8, most_swamped;

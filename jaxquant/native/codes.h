@@ -22,6 +22,7 @@ struct CodesDefaults {
   static constexpr int kGemvRows = 1;
   static constexpr bool kHasBias = false;
   static constexpr bool kIsFasterAlongDepth = false;
+  static constexpr bool kNeedsChunkBefore = false;  // See trellis_codes.h.
   static constexpr float kFloatZero = 0;
   static constexpr float kUnit = 1;
 };

@@ -16,6 +16,7 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
   uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk) + std::max(kLanes * stride, kStreamAhead);
   const bool is_one_piece = stride == x.chunks * Codes::kChunkBytes;
   Floats total[Rows] = {};
+  int64_t index = 0;
   for (int64_t first = 0, spans_left = group_spans; first < x.chunks; first += x.kBlockChunks) {
     const int32_t* steps = x.Steps(row, first);
     for (int64_t left = std::min(x.kBlockChunks, x.chunks - first); left > 0; left -= span_chunks) {
@@ -28,11 +29,14 @@ void GemvPanel(const Codes& codes, const uint8_t* chunk, int64_t stride, const f
         } else {
           for (int i = 0; i < kLanes; ++i) Prefetch<2>(chunk, (kBlockSteps + i) * stride);
         }
-        sums.AddChunk(codes, chunk, stride, groups, [&](int r, int step) JQ_LAMBDA {
-          const int32_t* value = steps + r * kBlockSteps + step;
-          // Read as a float, it can be broadcast by the instruction that multiplies it.
-          return Arithmetic::kInteger ? SplatInt(*value) : AsInts(Splat(Unaligned<float>(value)));
-        });
+        sums.AddChunk(InPanel(codes, chunk, stride, index++), chunk, stride, groups,
+                      [&](int r, int step) JQ_LAMBDA {
+                        const int32_t* value = steps + r * kBlockSteps + step;
+                        // Read as a float, it can be broadcast by the instruction that multiplies
+                        // it.
+                        return Arithmetic::kInteger ? SplatInt(*value)
+                                                    : AsInts(Splat(Unaligned<float>(value)));
+                      });
         ahead += kPanelChunkBytes, chunk += Codes::kChunkBytes, steps += Arithmetic::kChunkSteps;
       } while (--count);
       sums.AddTo(total, groups, spans, span_stride);

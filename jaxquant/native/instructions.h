@@ -37,6 +37,14 @@ inline Instructions BestInstructions() {
   return c & bit_AVX512VNNI ? kAvx512Vnni : kAvx512;
 }
 
+inline bool HasVbmi() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && c & bit_AVX512VBMI;
+}
+
+// Every CPU with AVX-512 VNNI does, except Cascade Lake and Cooper Lake.
+inline const bool kPermutesBytes = HasVbmi();
+
 inline bool IsMadeByAmd() {
   unsigned a, b, c, d;
   return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;

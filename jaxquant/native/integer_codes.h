@@ -3,6 +3,68 @@
 
 namespace jaxquant::JQ_ISA {
 
+// `ForEachFloat`, for codes whose quads hold their values.
+template <class Codes, class Stride, class F>
+JQ_INLINE void ForEachLevelAsFloat(const Codes& codes, const uint8_t* chunk, Stride stride,
+                                   F&& use) {
+  codes.ForEachQuad(chunk, stride, [&](auto quad, Ints levels) JQ_LAMBDA {
+    Unroll<4>([&](auto byte) JQ_LAMBDA {
+      use(Codes::Position(quad, byte),
+          ToFloats(ShuffleLaneBytes<decltype(byte)::value, -1, -1, -1>(levels)));
+    });
+  });
+}
+
+// Lane i of planes[b] is word b of the chunk that belongs to that lane.
+template <int Bits, class Stride>
+JQ_INLINE void LoadPlanes(const uint8_t* chunk, Stride stride, Ints (&planes)[Bits]) {
+  Ints words[4];
+  LoadTransposed(chunk, stride, words);
+  Unroll<std::min(4, Bits)>([&](auto i) JQ_LAMBDA { planes[i] = words[i]; });
+  if constexpr (Bits > 4) {  // These are the chunk's last four words.
+    LoadTransposed(chunk + 4 * (Bits - 4), stride, words);
+    Unroll<Bits - 4>([&](auto i) JQ_LAMBDA { planes[4 + i] = words[8 - Bits + i]; });
+  }
+}
+
+// The same for one chunk, in every lane.
+template <int Bits>
+JQ_INLINE void SplatPlanes(const uint8_t* chunk, Ints (&planes)[Bits]) {
+  Unroll<Bits>([&](auto i) JQ_LAMBDA { planes[i] = SplatInt(Unaligned<int32_t>(chunk + 4 * i)); });
+}
+
+// Byte i of the planes is a matrix of 8 x 8 bits, whose transpose holds eight numbers. Byte b of
+// quad q is then that of weight 8 * b + q.
+template <int Bits, class F>
+JQ_INLINE void ForEachQuadOfPlanes(const Ints (&planes)[Bits], F&& use) {
+  Ints rows[8] = {};
+  Unroll<Bits>([&](auto i) JQ_LAMBDA { rows[i] = planes[i]; });
+  Unroll<3>([&](auto stage) JQ_LAMBDA {
+    constexpr int kApart = 1 << decltype(stage)::value;
+    constexpr int kFilled = CeilDiv(Bits, kApart) * kApart;  // The later rows are still zero.
+    Unroll<kFilled>([&](auto i) JQ_LAMBDA {
+      constexpr int kRow = decltype(i)::value;
+      if constexpr (kRow & kApart) {
+        TradeFields<kApart>(rows[kRow - kApart], rows[kRow]);
+      } else if constexpr (kRow + kApart >= kFilled) {
+        rows[kRow + kApart] = And(ShiftRight(rows[kRow], kApart), LowFields<kApart>());
+        rows[kRow] = And(rows[kRow], LowFields<kApart>());
+      }
+    });
+  });
+  Unroll<8>([&](auto quad) JQ_LAMBDA { use(quad, rows[quad]); });
+}
+
+// In each lane, the number whose bits are at that lane's place in the planes.
+template <int Bits>
+JQ_INLINE Ints BitsAt(const Ints (&planes)[Bits], Ints places) {
+  Ints number = {};
+  Unroll<Bits>([&](auto i) JQ_LAMBDA {
+    number = Or(Add(number, number), And(ShiftRight(planes[Bits - 1 - i], places), SplatInt(1)));
+  });
+  return number;
+}
+
 template <class Codes, int Bits>
 struct IntegerCodes : CodesDefaults {
   static constexpr int kChunkBytes = kChunk * Bits / 8;
@@ -13,12 +75,7 @@ struct IntegerCodes : CodesDefaults {
 
   template <class Stride, class F>
   JQ_INLINE void ForEachFloat(const uint8_t* chunk, Stride stride, F&& use) const {
-    Codes::ForEachQuad(chunk, stride, [&](auto quad, Ints levels) JQ_LAMBDA {
-      Unroll<4>([&](auto byte) JQ_LAMBDA {
-        use(Codes::Position(quad, byte),
-            ToFloats(ShuffleLaneBytes<decltype(byte)::value, -1, -1, -1>(levels)));
-      });
-    });
+    ForEachLevelAsFloat(static_cast<const Codes&>(*this), chunk, stride, use);
   }
 };
 
@@ -91,41 +148,19 @@ struct PlaneCodes : IntegerCodes<PlaneCodes<Bits>, Bits> {
 
   static constexpr int Position(int quad, int byte) { return 8 * byte + quad; }
 
-  // Byte i of the planes is a matrix of 8 x 8 bits, whose transpose holds eight levels.
   template <class Stride, class F>
   static JQ_INLINE void ForEachQuad(const uint8_t* chunk, Stride stride, F&& use) {
-    Ints rows[8] = {}, words[4];
-    LoadTransposed(chunk, stride, words);
-    Unroll<std::min(4, Bits)>([&](auto i) JQ_LAMBDA { rows[i] = words[i]; });
-    if constexpr (Bits > 4) {  // These are the chunk's last four words.
-      LoadTransposed(chunk + 4 * (Bits - 4), stride, words);
-      Unroll<Bits - 4>([&](auto i) JQ_LAMBDA { rows[4 + i] = words[8 - Bits + i]; });
-    }
-    Unroll<3>([&](auto stage) JQ_LAMBDA {
-      constexpr int kApart = 1 << decltype(stage)::value;
-      constexpr int kFilled = CeilDiv(Bits, kApart) * kApart;  // The later rows are still zero.
-      Unroll<kFilled>([&](auto i) JQ_LAMBDA {
-        constexpr int kRow = decltype(i)::value;
-        if constexpr (kRow & kApart) {
-          TradeFields<kApart>(rows[kRow - kApart], rows[kRow]);
-        } else if constexpr (kRow + kApart >= kFilled) {
-          rows[kRow + kApart] = And(ShiftRight(rows[kRow], kApart), LowFields<kApart>());
-          rows[kRow] = And(rows[kRow], LowFields<kApart>());
-        }
-      });
-    });
-    Unroll<8>([&](auto quad) JQ_LAMBDA { use(quad, rows[quad]); });
+    Ints planes[Bits];
+    LoadPlanes(chunk, stride, planes);
+    ForEachQuadOfPlanes(planes, use);
   }
 
   JQ_INLINE void AlongDepth(const uint8_t* chunk, int first, Floats (&values)[2]) const {
+    Ints planes[Bits];
+    SplatPlanes(chunk, planes);
     Unroll<2>([&](auto half) JQ_LAMBDA {
       const Ints places = Add(ByLane([](int i) { return i; }), SplatInt(first + half * kLanes));
-      Ints levels = {};
-      Unroll<Bits>([&](auto i) JQ_LAMBDA {
-        const Ints plane = SplatInt(Unaligned<int32_t>(chunk + 4 * (Bits - 1 - i)));
-        levels = Or(Add(levels, levels), And(ShiftRight(plane, places), SplatInt(1)));
-      });
-      values[half] = Sub(ToFloats(levels), Splat(PlaneCodes::kFloatZero));
+      values[half] = Sub(ToFloats(BitsAt(planes, places)), Splat(PlaneCodes::kFloatZero));
     });
   }
 };

@@ -44,8 +44,10 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
       SpanSums<Arithmetic, 1, Codes> sums;
       for (int64_t c = 0; c < bytes.chunks; ++c) {
         const int32_t* steps = bytes.steps + c * Arithmetic::kChunkSteps;
-        sums.AddChunk(codes_, panel + (bytes.first_chunk + c) * Codes::kChunkBytes, stride_,
-                      nullptr, [&](int, int step) JQ_LAMBDA { return SplatInt(steps[step]); });
+        const int64_t index = bytes.first_chunk + c;
+        const uint8_t* chunk = panel + index * Codes::kChunkBytes;
+        sums.AddChunk(InPanel(codes_, chunk, stride_, index), chunk, stride_, nullptr,
+                      [&](int, int step) JQ_LAMBDA { return SplatInt(steps[step]); });
       }
       Unroll<Codes::kParts>([&](auto part) JQ_LAMBDA { dots[part] = sums.Total(part, 0); });
     }
@@ -60,7 +62,8 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
     int64_t left = group_chunks_ - first_chunk % group_chunks_;
     for (int64_t c = first_chunk; c < end_chunk; ++c) {
       Ints* steps = out + (c - first_chunk) * 2 * Arithmetic::kChunkSteps;
-      Arithmetic::ForEachStep(codes, panel + c * Codes::kChunkBytes, stride, groups,
+      const uint8_t* chunk = panel + c * Codes::kChunkBytes;
+      Arithmetic::ForEachStep(InPanel(codes, chunk, stride, c), chunk, stride, groups,
                               [&](int step, Ints w) JQ_LAMBDA { steps[2 * step] = w; });
       if (--left == 0) left = group_chunks_, groups += kAdvance;
     }
@@ -75,7 +78,8 @@ class KernelOf final : public Kernel<Arithmetic::kChunkSteps> {
       const float* const first_scales[] = {affine[0], affine[1]};
       for (int64_t i = 0; i < channels; ++i) {
         Floats values[2];
-        codes.AlongDepth(chunk + i * stride, column % kChunk, values);
+        const uint8_t* own = chunk + i * stride;
+        InChannel(codes, own, column / kChunk).AlongDepth(own, column % kChunk, values);
         Unroll<2>([&](auto half) JQ_LAMBDA {
           const float* scale = first_scales[half] + i * groups;
           out[2 * i + half] =

@@ -65,15 +65,18 @@ void RunInFloats(const Problem& p, const Workers& workers) {
 #ifdef JQ_FLOATS_FROM
   JQ_FLOATS_FROM::Matmul(p, workers);
 #else
-  if (p.w.parts() == 2) return Run<FloatArithmetic, HalfChunkGroups<Codes>>(p, workers);
+  if constexpr (!Codes::kNeedsChunkBefore) {
+    if (p.w.parts() == 2) return Run<FloatArithmetic, HalfChunkGroups<Codes>>(p, workers);
+  }
   Run<FloatArithmetic, Codes>(p, workers);
 #endif
 }
 
 template <class Codes>
 void RunInIntegers(const Problem& p, const Workers& workers) {
-  if (p.w.parts() == 2) {
-    return Run<Int8Arithmetic<HalfChunkGroups<Codes>>, HalfChunkGroups<Codes>>(p, workers);
+  if constexpr (!Codes::kNeedsChunkBefore) {
+    using Halves = HalfChunkGroups<Codes>;
+    if (p.w.parts() == 2) return Run<Int8Arithmetic<Halves>, Halves>(p, workers);
   }
   Run<Int8Arithmetic<Codes>, Codes>(p, workers);
 }
@@ -81,6 +84,16 @@ void RunInIntegers(const Problem& p, const Workers& workers) {
 template <class Codes>
 void RunEitherWay(const Problem& p, const Workers& workers) {
   p.int8 ? RunInIntegers<Codes>(p, workers) : RunInFloats<Codes>(p, workers);
+}
+
+inline void RunTrellis(const Problem& p, const Workers& workers) {
+  WithConstant<4>(p.w.bits - 1, [&](auto less_one) JQ_LAMBDA {
+    constexpr int kBits = decltype(less_one)::value + 1;
+#if defined(__x86_64__) && JQ_HAS_DOTS
+    if (p.int8 && kPermutesBytes) return RunInIntegers<WholeTableTrellisCodes<kBits>>(p, workers);
+#endif
+    RunEitherWay<TrellisCodes<kBits>>(p, workers);
+  });
 }
 
 inline void RunTable(const Problem& p, const Workers& workers) {
@@ -96,6 +109,7 @@ inline void RunTable(const Problem& p, const Workers& workers) {
 JQ_END
 
 void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
+  if (p.w.is_trellis) return RunTrellis(p, workers);
   if (p.w.table) return RunTable(p, workers);
   if (p.w.exponent_bits == 4) return RunInFloats<Float8Codes<4>>(p, workers);
   if (p.w.exponent_bits == 5) return RunInFloats<Float8Codes<5>>(p, workers);

@@ -13,13 +13,14 @@ BACKEND_VARIABLE = "JAXQUANT_BACKEND"
 UNIT_VARIABLE = "JAXQUANT_BFLOAT16"
 TARGET, ATTENTION_TARGET = "jaxquant_matmul", "jaxquant_attention"
 ADAM_TARGET, ROUND_TARGET, SQUARES_TARGET = "jaxquant_adam", "jaxquant_round", "jaxquant_squares"
-STOP_TARGET = "jaxquant_stop"
+SEARCH_TARGET, STOP_TARGET = "jaxquant_search", "jaxquant_stop"
 _SYMBOLS = {
     TARGET: "JaxquantMatmul",
     ATTENTION_TARGET: "JaxquantAttention",
     ADAM_TARGET: "JaxquantAdam",
     ROUND_TARGET: "JaxquantRound",
     SQUARES_TARGET: "JaxquantSquares",
+    SEARCH_TARGET: "JaxquantSearch",
     STOP_TARGET: "JaxquantStop",
 }
 INSTRUCTIONS = (None, "AVX2", "AVX-512", "AVX-512 VNNI", "NEON")  # As in instructions.h.
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     given: int = 0  # A bit for each optional operand that is passed.
     bits: int = 0
     exponent_bits: int = 0
+    trellis: bool = False
     group: int = 0
     block: int = 0  # Scales in a block.
     scale_bits: int = 0

@@ -51,6 +51,9 @@ JQ_INLINE int32_t FirstLane(Ints v) { return vgetq_lane_s32(v.low, 0); }
 JQ_INLINE Ints Add(Ints a, Ints b) {
   return Pair(uint32x4_t(a.low) + uint32x4_t(b.low), uint32x4_t(a.high) + uint32x4_t(b.high));
 }
+JQ_INLINE Ints Mul(Ints a, Ints b) {
+  return Pair(uint32x4_t(a.low) * uint32x4_t(b.low), uint32x4_t(a.high) * uint32x4_t(b.high));
+}
 JQ_INLINE Ints Max(Ints a, Ints b) { return {vmaxq_s32(a.low, b.low), vmaxq_s32(a.high, b.high)}; }
 JQ_INLINE Ints And(Ints a, Ints b) { return {a.low & b.low, a.high & b.high}; }
 JQ_INLINE Ints Or(Ints a, Ints b) { return {a.low | b.low, a.high | b.high}; }
@@ -63,6 +66,16 @@ JQ_INLINE Ints ShiftRight(Ints v, int bits) {
 }
 JQ_INLINE Ints ShiftRight(Ints v, Ints bits) {
   return Pair(vshlq_u32(uint32x4_t(v.low), -bits.low), vshlq_u32(uint32x4_t(v.high), -bits.high));
+}
+
+JQ_INLINE Ints HighProducts(Ints a, Ints b) { return ShiftRight(Mul(a, b), 16); }
+
+template <int Bit>
+JQ_INLINE Ints FlipSevenBits(Ints v, Ints keep) {
+  const auto flips = [](int32x4_t half) JQ_LAMBDA {
+    return vbicq_u8(vdupq_n_u8(127), vtstq_u8(AsBytes(half), vdupq_n_u8(1 << Bit)));
+  };
+  return Xor(v, Pair(flips(keep.low), flips(keep.high)));
 }
 
 JQ_INLINE Floats AsFloats(Ints bits) { return {float32x4_t(bits.low), float32x4_t(bits.high)}; }

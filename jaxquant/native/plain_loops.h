@@ -1,4 +1,4 @@
-// For the steps of training, whose loops are plain enough for the compiler to vectorize.
+// For training and rounding, whose loops are plain enough for the compiler to vectorize.
 #pragma once
 
 #include <algorithm>

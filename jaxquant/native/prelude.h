@@ -34,6 +34,7 @@
 #include "instructions.h"
 #include "problem.h"
 #include "read_ahead.h"
+#include "trellis_hash.h"
 
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
@@ -58,6 +59,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "codes.h"
 #include "integer_codes.h"
 #include "float_codes.h"
+#include "trellis_codes.h"
 #include "amx.h"
 #include "block_product.h"
 

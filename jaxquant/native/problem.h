@@ -44,7 +44,8 @@ struct Weights {
   const uint16_t* input_scales;  // bfloat16 [matrices, rotated_depth]; null unless rotated.
   const uint8_t* codes;          // [stack, channels, row_bytes]
   const float* table;            // The 16 values of the codes, or null for integers.
-  float unit;  // Multiplies every scale. For int8 compute the table holds integers.
+  bool is_trellis;  // Then `table` has 16 coarse values, 16 fine ones, and each position's.
+  float unit;       // Multiplies every scale. For int8 compute the table holds integers.
 
   int64_t groups;  // In one channel.
   int64_t group;   // The weights in a full one: 16, whole chunks, or the depth.

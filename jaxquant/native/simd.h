@@ -98,6 +98,7 @@ JQ_INLINE float LargestMagnitude(Ints bits) {
 template <int Bytes>
 struct ConsecutiveChunks {
   static constexpr int ChunkOfLane(int lane) { return lane % 4 * kBlocks + lane / 4; }
+  static constexpr int LaneOfChunk(int chunk) { return chunk % kBlocks * 4 + chunk / kBlocks; }
 };
 
 // Block b holds 16 bytes of the row that belongs to lane 4 * b + r.
@@ -108,7 +109,16 @@ JQ_INLINE Ints LoadRows(const uint8_t* first, int64_t stride, int r) {
 template <int Bytes>
 JQ_INLINE Ints LoadRows(const uint8_t* first, ConsecutiveChunks<Bytes>, int r) {
   first += r * kBlocks * Bytes;
-  return Bytes == 16 ? LoadInts(first) : LoadBlocks(first, Bytes);
+  if constexpr (Bytes == 16) return LoadInts(first);
+  if constexpr (kBlocks == 2) return LoadBlocks(first, Bytes);
+  // One permutation is faster than four loads. Chunks under 16 bytes are read past their end.
+  constexpr int kWords = Bytes / 4, kSecond = std::max(0, (kBlocks - 1) * kWords + 4 - kLanes);
+  const Ints places = ByLane([](int lane) {
+    const int word = lane / 4 * kWords + lane % 4;
+    return word < kLanes ? word : word - kSecond + kLanes;
+  });
+  const Floats both[] = {AsFloats(LoadInts(first)), AsFloats(LoadInts(first + 4 * kSecond))};
+  return AsInts(kSecond ? LookUpFloats(both, places) : LookUpFloats({both[0]}, places));
 }
 
 // Reads four 32-bit words from each of kLanes rows. Lane r of words[j] is word j of row r.
@@ -178,9 +188,15 @@ JQ_INLINE Ints LowFields() {
 // Trades the high fields of `a` for the low fields of `b`.
 template <int Bits>
 JQ_INLINE void TradeFields(Ints& a, Ints& b) {
+#ifdef JQ_MERGES_BITS
+  const Ints lows = MergeBits(LowFields<Bits>(), a, ShiftLeft(b, Bits));
+  b = MergeBits(LowFields<Bits>(), ShiftRight(a, Bits), b);
+  a = lows;
+#else
   const Ints difference = And(Xor(ShiftRight(a, Bits), b), LowFields<Bits>());
   a = Xor(a, ShiftLeft(difference, Bits));
   b = Xor(b, difference);
+#endif
 }
 
 // Writes the first `count` lanes, or all of them if there is room for more.

@@ -19,7 +19,8 @@ struct Window {
   Ints steps[Steps];
   Part parts[2];
   Ints is_first_channel;
-  int64_t groups;  // From its first group to the next window's.
+  Ints continues_run;  // Of a trellis.
+  int64_t groups;      // From its first group to the next window's.
   bool ends_channel;
 };
 
@@ -81,6 +82,12 @@ class Windows {
       }
       const Ints is_in_first = ShiftRight(Add(chunk, SplatInt(first - x.chunks)), 31);
       window.is_first_channel = Add(Xor(is_in_first, SplatInt(-1)), SplatInt(1));  // Negated.
+      if (w.is_trellis) {
+        window.continues_run = ByLane([&](int lane) JQ_LAMBDA {
+          const int64_t index = first + ConsecutiveChunks<0>::ChunkOfLane(lane);
+          return (index < x.chunks ? index : index - x.chunks) % kRunChunks ? -1 : 0;
+        });
+      }
       window.groups = group[kLanes] - group[0];
       window.ends_channel = first + kLanes >= x.chunks;
       first += window.ends_channel ? kLanes - x.chunks : kLanes;
@@ -95,6 +102,24 @@ class Windows {
   const Scratch<Window<Steps>> windows_;
 };
 
+// The reader for a window. `last` carries the lowest planes from one window to the next.
+template <class Codes, int Steps>
+JQ_INLINE decltype(auto) InWindow(const Codes& codes, const uint8_t* chunk,
+                                  const Window<Steps>& window, [[maybe_unused]] Floats& last) {
+  if constexpr (Codes::kNeedsChunkBefore) {
+    using Chunks = ConsecutiveChunks<Codes::kChunkBytes>;
+    const Ints lanes_before = ByLane([](int lane) {
+      const int own = Chunks::ChunkOfLane(lane);
+      return own ? Chunks::LaneOfChunk(own - 1) : kLanes + Chunks::LaneOfChunk(kLanes - 1);
+    });
+    const Floats planes[] = {AsFloats(Codes::LowestPlane(chunk, Chunks())), last};
+    last = planes[0];
+    return codes.After(And(AsInts(LookUpFloats(planes, lanes_before)), window.continues_run));
+  } else {
+    return codes;
+  }
+}
+
 // The results of one panel. `scales` and `biases` are from Scales::DecodeChannels.
 template <class Arithmetic, class Codes>
 Floats StreamPanel(const Codes& codes, const uint8_t* chunk, const float* scales,
@@ -105,13 +130,14 @@ Floats StreamPanel(const Codes& codes, const uint8_t* chunk, const float* scales
     Unroll<kParts>([&](auto i) JQ_LAMBDA { table[i] = Load(values + i * kLanes); });
     return LookUpFloats(table, group);
   };
-  Floats channels[kLanes], total = {};
+  Floats channels[kLanes], total = {}, last = {};
   int64_t group = 0;
   for (Floats* channel = channels; channel < channels + kLanes;) {
     for (const auto& window : windows) {
       FetchInStreams<kLanes * Codes::kChunkBytes>(uintptr_t(chunk) + kStreamAhead);
       SpanSums<Arithmetic, 1, Codes, /*Latency=*/2> sums;
-      sums.AddChunk(codes, chunk, ConsecutiveChunks<Codes::kChunkBytes>(), nullptr,
+      sums.AddChunk(InWindow(codes, chunk, window, last), chunk,
+                    ConsecutiveChunks<Codes::kChunkBytes>(), nullptr,
                     [&](int, int step) JQ_LAMBDA { return window.steps[step]; });
       Floats y = {};
       Unroll<kParts>([&](auto i) JQ_LAMBDA {

@@ -24,7 +24,8 @@ void AddWeightedTile(const Codes codes, int64_t stride, const SummedTile tile) {
   for (int64_t i = 0; i < tile.channels; ++i) {
     Prefetch</*Locality=*/2>(chunk, (i + kBlockSteps) * stride);
     Floats w[2];
-    codes.AlongDepth(chunk + i * stride, tile.column % kChunk, w);
+    const uint8_t* own = chunk + i * stride;
+    InChannel(codes, own, tile.column / kChunk).AlongDepth(own, tile.column % kChunk, w);
     Unroll<2>([&](auto half) JQ_LAMBDA {
       const float* scale = tile.scales[half] + i * tile.groups;
       w[half] = MulAdd(w[half], Splat(scale[0]), Splat(scale[kBlockSteps * tile.groups]));

@@ -21,6 +21,7 @@ from jaxquant.formats.mesh import mesh_axes, shard_count
 from jaxquant.formats.packing import CHUNK
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.rearrange import with_plain_scales, with_unpacked_scales
+from jaxquant.formats.sharding import unit_count
 from jaxquant.formats.trees import nbytes_of
 from jaxquant.kernels.interface import Multiply, Operands, Product
 
@@ -129,6 +130,8 @@ def _choose_cuts(mesh: Mesh, operands: Operands, result: Any, names: list[Names]
             taken = {axis for other in cuts.values() for axis in other}
             free = tuple(axis for axis in mesh_axes(entry) if axis not in taken)
             is_open = name.startswith(prefixes) and not name.endswith("_") and name not in cuts
+            if name == "units" and isinstance(w, QArray):  # A trellis's run cannot be cut.
+                size = unit_count(w.format, CHUNK * size)
             if free and is_open and size % shard_count(free, mesh.shape) == 0:
                 cuts[name] = free
 

@@ -25,7 +25,9 @@ from jaxquant.formats.rotation import choose_input_scales, hadamard, rotated_mom
 from jaxquant.rounding.block_scales import block_units, with_grid
 from jaxquant.rounding.encode import choose_scales, decoded_grid, rotated_rows
 from jaxquant.rounding.gptq import Factor, gptq_levels, ordered_cholesky, solve
+from jaxquant.rounding.refit import AS_STORED
 from jaxquant.rounding.search import column_sizes, guess_mean_squares
+from jaxquant.rounding.trellis import trellis_levels
 
 _WEIGHTS_IN_PIECE = 1 << 24  # Rounding takes some ten times their size in float32.
 _WEIGHTS_IN_TILE = 1 << 17
@@ -55,6 +57,11 @@ def scales_for_gptq(mean_squares: jax.Array, columns: jax.Array) -> jax.Array:
     return choose_input_scales(jnp.sqrt(mean_squares) / columns**1.2)
 
 
+def _scales_for_trellis(mean_squares: jax.Array, columns: jax.Array) -> jax.Array:
+    """Its search makes up for more than GPTQ alone does, so the exponents are 0.4 and 1/16."""
+    return choose_input_scales(mean_squares**0.25 / columns**1.6)
+
+
 def stored_inputs(moments: jax.Array, columns: jax.Array | None, span: int = 1) -> Inputs:
     """From their second moments, which are positive definite, or only the diagonal of those.
 
@@ -71,7 +78,8 @@ def _stored_inputs(moments: jax.Array, columns: jax.Array | None, span: int) -> 
         if columns is None:
             return Inputs(None, moments, None)
         return Inputs(choose_input_scales(moments), jnp.ones_like(moments), None)
-    scales = None if columns is None else scales_for_gptq(jnp.diagonal(moments), columns)
+    choose = _scales_for_trellis if span == AS_STORED else scales_for_gptq
+    scales = None if columns is None else choose(jnp.diagonal(moments), columns)
     stored = moments if scales is None else rotated_moments(moments, scales)
     return Inputs(scales, jnp.diagonal(stored), ordered_cholesky(stored, span))
 
@@ -151,7 +159,7 @@ def _stored_rows(
 def _scales_of(rows: jax.Array, mean_squares: jax.Array | None, fmt: Format, centre: Any) -> QArray:
     """Its codes are None."""
     mean_squares = _guess_mean_squares(rows) if mean_squares is None else mean_squares
-    if _has_scale_for_all(fmt):
+    if _has_scale_for_all(fmt) or element_of(fmt).trellis:  # Its scales are quick to compile.
         return _search(rows, mean_squares, centre, fmt)
     channels, depth = rows.shape
     length = min(depth, group_length(fmt, depth) * (fmt.scale_block or 1))
@@ -222,12 +230,14 @@ def _codes(
     outputs: Factor | None,
     fmt: Format,
 ) -> jax.Array:
-    if inputs is None:
+    if inputs is not None:
+        levels = gptq_levels(rows, scales, offsets, inputs, fmt, outputs).values
+    elif element_of(fmt).trellis:
+        levels = trellis_levels(rows, scales, fmt)
+    else:
         scales, offsets = jax.tree.map(lambda a: a[..., None], (scales, offsets))
         groups = split_groups(rows, group_length(fmt, rows.shape[1]))
         levels = nearest_levels(groups, scales, offsets, fmt).reshape(len(rows), -1)
-    else:
-        levels = gptq_levels(rows, scales, offsets, inputs, fmt, outputs).values
     return pack(with_whole_rows(resize(levels, round_up(rows.shape[1], CHUNK))), element_of(fmt))
 
 

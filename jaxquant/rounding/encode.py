@@ -17,7 +17,7 @@ from jaxquant.formats.format import (
 )
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.mesh import with_whole_rows
-from jaxquant.formats.packing import merge_groups, pack
+from jaxquant.formats.packing import merge_groups, pack, resize
 from jaxquant.formats.qarray import Layout, QArray
 from jaxquant.formats.rearrange import to_rows
 from jaxquant.formats.rotation import BLOCK, choose_input_scales, hadamard, with_rotation
@@ -32,6 +32,7 @@ from jaxquant.rounding.search import (
     guess_mean_squares,
     weighted_error,
 )
+from jaxquant.rounding.trellis import trellis_levels, trellis_scales
 
 Method = Literal["absmax", "search"]
 
@@ -40,7 +41,7 @@ def encode(w: jax.Array, fmt: Format, layout: Layout, method: Method) -> QArray:
     if not w.size:
         method = "absmax"
     batch_dims = w.ndim - len(layout.grouped) - layout.channel_ndim
-    if batch_dims and method != "absmax":
+    if batch_dims and w.size and (method != "absmax" or element_of(fmt).trellis):
         # A search takes several times the memory of its weights, so it holds one matrix at a time.
         q = lax.map(lambda one: encode(one, fmt, layout, method), lax.collapse(w, 0, batch_dims))
         return jax.tree.map(lambda a: a.reshape(*w.shape[:batch_dims], *a.shape[1:]), q)
@@ -76,9 +77,13 @@ def encode_rows(
         mean_squares = guess_mean_squares(rows)
     q = choose_scales(rows, fmt, layout, mean_squares if method == "search" else None, known_ranges)
     # The codes are chosen last, against the scales as they will be decoded.
-    scales, offsets = jax.tree.map(lambda a: a[..., None], decoded_grid(q, rows.shape[-1]))
-    levels = nearest_levels(in_groups(rows, fmt, layout)[0], scales, offsets, fmt)
-    levels = merge_groups(levels, rows.shape[-1] + layout.padding)
+    grid, padded_depth = decoded_grid(q, rows.shape[-1]), rows.shape[-1] + layout.padding
+    if element_of(fmt).trellis:
+        levels = resize(trellis_levels(rows, grid[0], fmt), padded_depth)
+    else:
+        scales, offsets = jax.tree.map(lambda a: a[..., None], grid)
+        levels = nearest_levels(in_groups(rows, fmt, layout)[0], scales, offsets, fmt)
+        levels = merge_groups(levels, padded_depth)
     if layout.padding:  # A padded row is never sharded: each shard would seem to have the padding.
         levels = with_whole_rows(levels)
     return dataclasses.replace(q, codes=pack(levels, element_of(fmt)))
@@ -97,6 +102,10 @@ def choose_scales(
     Given the inputs' `mean_squares`, it searches. `centre` is that of `double_quantize`.
     """
     groups, over = in_groups(rows, fmt, layout)
+    if element_of(fmt).trellis:
+        scales = trellis_scales(rows, fmt, over)
+        scales = nan_on_overflow(scales, scales, fmt)
+        return store_scales(QArray(rows, scales, None, None, centre, fmt, rows.dtype, layout))
     low, high = (a[..., 0] for a in known_ranges or ranges(groups, over))
     # Integer scales are chosen as floats first. Their offsets cannot be above zero.
     floats = with_float32_scales(fmt) if fmt.scale_bits else fmt

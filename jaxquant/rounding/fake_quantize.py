@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 
 from jaxquant.formats.dequantize import dequantize
-from jaxquant.formats.format import FLOAT_DTYPES, Format
+from jaxquant.formats.format import FLOAT_DTYPES, Format, element_of
 from jaxquant.formats.mesh import placed_like
 from jaxquant.formats.qarray import QArray, grouped_axes, is_qarray, stack_ndim
 from jaxquant.formats.trees import Path, flatten, path_name, with_unchanged_variables
@@ -88,6 +88,7 @@ def _straight_through(w: ArrayLike, *options: Any) -> jax.Array:
 def _mark(fmt: Format, method: str) -> str:
     """Encodes a format for `low_precision`: one that holds the result exactly, or else int8."""
     is_exact = method == "absmax" and fmt.scale_dtype in FLOAT_DTYPES and not fmt.offset
+    is_exact = is_exact and not element_of(fmt).trellis
     return _MARK + json.dumps([fmt.element if is_exact else "int8", fmt.group_size, fmt.rotate])
 
 

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from jaxquant.formats.format import Format, group_length
+from jaxquant.formats.format import Format, element_of, group_length
 from jaxquant.formats.levels import nearest_levels, to_weights
-from jaxquant.rounding.refit import refitted
+from jaxquant.rounding.refit import AS_STORED, refitted
+from jaxquant.rounding.trellis import levels_with_feedback
 
 _BLOCK = 64  # Inputs whose errors reach the rest in one matrix product.
 # Channels are rounded in this many turns. Errors are fed back only from one turn to later ones.
@@ -61,7 +62,10 @@ def gptq_levels(
     feedback = jnp.tril((factor / jnp.diagonal(factor)[None]).T, -1)
     left = jnp.square(jnp.diagonal(factor))
     round_rows = functools.partial(
-        _round_rows, order=order, feedback=feedback, left=left / left.max(), fmt=fmt, span=span
+        _round_runs if element_of(fmt).trellis else functools.partial(_round_rows, order, span),
+        feedback=feedback,
+        left=left / left.max(),
+        fmt=fmt,
     )
     rows = rows.astype(jnp.float32)
     if outputs is None:
@@ -71,10 +75,13 @@ def gptq_levels(
 
 def ordered_cholesky(moments: jax.Array, span: int = 1) -> Factor:
     """`moments` must be positive definite. The order keeps each `span` neighbours together."""
-    # GPTQ's "act-order": the largest input goes first, while most weights can absorb its error.
-    spans = jnp.diagonal(moments).reshape(-1, span)
-    within = jnp.argsort(-spans) + span * jnp.arange(len(spans))[:, None]
-    order = within[jnp.argsort(-spans.sum(1))].ravel()
+    if span == AS_STORED:
+        order = jnp.arange(len(moments))
+    else:
+        # GPTQ's "act-order": the largest input goes first, while most weights can absorb its error.
+        spans = jnp.diagonal(moments).reshape(-1, span)
+        within = jnp.argsort(-spans) + span * jnp.arange(len(spans))[:, None]
+        order = within[jnp.argsort(-spans.sum(1))].ravel()
     backward = order[::-1]
     # Moments are symmetric, and LAPACK takes the transpose without a copy.
     lower = lax.linalg.cholesky(moments[backward][:, backward].T, symmetrize_input=False)
@@ -116,15 +123,23 @@ def _round_in_turns(
     return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[jnp.argsort(visited)[: len(rows)]], rounded)
 
 
+def _round_runs(
+    rows: jax.Array, scales: jax.Array, _: None, feedback: jax.Array, left: jax.Array, fmt: Format
+) -> tuple[Levels, jax.Array]:
+    """`_round_rows` for a trellis."""
+    levels, errors = levels_with_feedback(rows, scales, feedback, left, fmt)
+    return Levels(levels, None), errors
+
+
 def _round_rows(
+    order: jax.Array,
+    span: int,
     rows: jax.Array,
     scales: jax.Array,
     offsets: jax.Array | None,
-    order: jax.Array,
     feedback: jax.Array,
     left: jax.Array,
     fmt: Format,
-    span: int,
 ) -> tuple[Levels, jax.Array]:
     """Also returns the errors `weight - rounded weight`.
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.formats.block_scales import count_range
-from jaxquant.formats.format import Format, has_byte_scales, with_float32_scales
+from jaxquant.formats.format import Format, element_of, has_byte_scales, with_float32_scales
 from jaxquant.formats.levels import divide, nearest_weights
 from jaxquant.formats.packing import CHUNK
 from jaxquant.rounding.fit import fit, slack, zero_points
@@ -20,6 +20,7 @@ from jaxquant.rounding.scales import round_scales
 from jaxquant.rounding.search import STEP_PAIRS, Grid, best_grid, best_of
 
 _LONGEST_SPAN = 256
+AS_STORED = 0  # In place of a span: the inputs must be rounded in the order of their codes.
 
 
 def span_of(fmt: Format, depth: int) -> int:
@@ -27,6 +28,8 @@ def span_of(fmt: Format, depth: int) -> int:
 
     A byte scale depends on the rest of its matrix, and a long group gains next to nothing.
     """
+    if element_of(fmt).trellis:
+        return AS_STORED
     if not isinstance(fmt.group_size, int) or has_byte_scales(fmt):
         return 1
     span = math.lcm(fmt.group_size, CHUNK)

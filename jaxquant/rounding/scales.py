@@ -84,8 +84,9 @@ def double_quantize(
     """
     block, dtype = fmt.double_quant, fmt.scale_dtype
     # Any scale serves a group of zeros, so such a group need not widen its block's range. But a
-    # table with no zero needs a scale of exactly zero for it.
-    own = _robust_centre(wanted) * float(0 in element_of(fmt).values)
+    # table with no zero, or a trellis, needs a scale of exactly zero for it.
+    element = element_of(fmt)
+    own = _robust_centre(wanted) * float(0 in element.values and not element.trellis)
     centre = own if centre is None else jnp.where(jnp.isnan(centre), own, centre)
     wanted = jnp.where(wanted == 0, centre, wanted)
     blocks = split_groups(wanted, min(block, max(1, wanted.shape[-1])), "edge")

@@ -29,7 +29,7 @@ def round_trip(w, fmt):
 
 
 def test_the_formats_under_test_cover_the_table():
-    assert {fmt.element for fmt in FORMATS + NEWER} >= ELEMENTS.keys()
+    assert {fmt.element for fmt in FORMATS + NEWER + reference.TRELLIS_FORMATS} >= ELEMENTS.keys()
 
 
 @pytest.mark.parametrize(("seed", "fmt"), list(enumerate(NEWER)), ids=str)

@@ -80,7 +80,7 @@ def test_a_foreign_file(content, message, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (("file", "version", 5), "format version 5.*Upgrade"),
+        (("file", "version", 6), "format version 6.*Upgrade"),
         (("file", "version", "1"), "not a format version"),
         (("bias", "type", "shared"), "at 'bias': 'path' is missing"),
         (("file", "tree", None), "'tree' is missing"),

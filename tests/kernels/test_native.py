@@ -21,7 +21,7 @@ from jaxquant.native import library
 pytestmark = pytest.mark.usefixtures("native")
 
 KERNEL_FORMATS = [f for f in reference.FORMATS + reference.OTHER_FORMATS if f.group_size != 48]
-KERNEL_FORMATS += reference.BLOCK_FORMATS[:5]
+KERNEL_FORMATS += reference.BLOCK_FORMATS[:5] + reference.TRELLIS_FORMATS
 ABSENT = np.zeros(0, np.float32)
 INTEGER_SCALES = {
     "scales": np.full((1, 8, 4), 0xAA, np.uint8),  # Each stands for 10 - 8.
@@ -41,6 +41,12 @@ FLOAT8 = {
     "codes": np.full((1, 8, 64), 0x38, np.uint8),
     "bits": np.int64(8),
     "exponent_bits": np.int64(4),
+}
+TRELLIS = {
+    "codes": np.full((1, 8, 4), 0xFFFFFFFF, np.uint32),
+    "bits": np.int64(2),
+    "trellis": True,
+    "table": np.float32([1] * 16 + [0] * 16 + [1] * 32),
 }
 
 
@@ -77,6 +83,7 @@ def call_handler(**changes):
         "bfloat16_unit": np.int64(0),
         "bits": np.int64(4),
         "exponent_bits": np.int64(0),
+        "trellis": False,
         "group": np.int64(32),
         "block": np.int64(0),
         "scale_bits": np.int64(0),
@@ -94,7 +101,15 @@ def call_handler(**changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, FLOAT8, PATCHES, INTEGER_SCALES, DOUBLE_QUANTIZED, DOUBLE_QUANTIZED | {"int8": True}],
+    [
+        {},
+        FLOAT8,
+        TRELLIS,
+        PATCHES,
+        INTEGER_SCALES,
+        DOUBLE_QUANTIZED,
+        DOUBLE_QUANTIZED | {"int8": True},
+    ],
 )
 def test_a_valid_call_runs(changes):
     np.testing.assert_allclose(call_handler(**changes), 64, rtol=1e-6)
@@ -116,6 +131,8 @@ def test_a_valid_call_runs(changes):
         ({"bounds": integers(0, 2)}, "two bounds for each index"),
         ({"index": integers(0), "bounds": integers(0)}, "two bounds for each index"),
         ({"x": np.ones((2, 2, 64), np.float32), "result": (2, 2, 8)}, "one matrix for each part"),
+        (TRELLIS | {"table": np.ones(32, np.float32)}, "three tables"),
+        (TRELLIS | {"group": np.int64(16)}, "no groups of 16"),
         (PATCHES | {"positions": integers(0, 9)}, "inside its image"),
         (PATCHES | {"positions": integers(-1, 8)}, "inside its image"),
         (PATCHES | {"runs": integers(0, 2**31 - 1)}, "inside its image"),

@@ -74,6 +74,21 @@ def test_integer_scales(fmt, kernel, normal):
         assert_all_products(normal(rows, depth), normal(rows, channels), q, kernel)
 
 
+@pytest.mark.parametrize("fmt", reference.TRELLIS_FORMATS, ids=str)
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.sweep
+def test_trellises(fmt, rows, kernel, normal):
+    if kernel == "pallas_tpu":
+        pytest.skip("the TPU kernels take no trellis")
+    # The last run is short, and a vector of chunks spans two channels, or does not fill one.
+    for depth, channels in [(1100, 27), (300, 16)]:
+        q = jq.quantize(normal(depth, channels), fmt)
+        x = normal(rows, depth)
+        # The rotation turns this into one outlier, whose span takes a second byte.
+        x[:, 128:192] += 50 * reference.input_scales_of(q, 64)
+        assert_all_products(x, normal(rows, channels), q, kernel)
+
+
 @pytest.mark.parametrize("element", ["fp8_e4m3", "fp8_e5m2"])
 def test_every_8_bit_float_keeps_its_value(element, backend):
     values = np.arange(256, dtype=np.uint8).view(reference.FLOAT8[element]).astype(np.float32)

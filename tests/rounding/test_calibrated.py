@@ -19,7 +19,9 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(calibrated, "_WEIGHTS_IN_TILE", 3_000)
 
 
-@pytest.mark.parametrize("fmt", [*FORMATS, *OTHER_FORMATS, *BLOCK_FORMATS], ids=str)
+@pytest.mark.parametrize(
+    "fmt", [*FORMATS, *OTHER_FORMATS, *BLOCK_FORMATS, *reference.TRELLIS_FORMATS], ids=str
+)
 @pytest.mark.sweep
 def test_pieces_make_one_array_as_accurate_as_the_search(fmt, normal, small_pieces):
     w = normal(601, 150) * np.exp(normal(601, 1) / 2)

@@ -80,7 +80,8 @@ def _nearest(fmt: Format, inputs: int) -> Format:
         standard = Format(fmt.element)
         if inputs % int(standard.group_size) == 0:
             return standard
-    name = str(fmt.element) if element.is_integer else "int4" if element.table else "fp8_e4m3"
+    name = "int4" if element.table else f"int{element.bits}"
+    name = name if element.float8 is None else "fp8_e4m3"
     group = fmt.group_size
     if isinstance(group, int) and group < inputs and inputs % group:
         dividing = [size for size in _USUAL_GROUPS if inputs % size == 0]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxquant.formats.basis import has_basis
+from jaxquant.formats.format import element_of
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.io import safetensors_file
 from jaxquant.io.errors import naming
@@ -22,7 +23,7 @@ from jaxquant.io.own.placement import place
 from jaxquant.io.unread import OpenFile, Unread, crc32
 
 _METADATA_KEY = "jaxquant"
-_VERSION = 4
+_VERSION = 5
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -60,8 +61,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 def _least_version(tree: Any, is_shared: bool) -> int:
-    """Version 2 added rotated and permuted arrays, 3 shared nodes, and 4 integer scales."""
+    """2 added rotated and permuted arrays, 3 shared nodes, 4 integer scales, and 5 trellises."""
     leaves = jax.tree.leaves(tree, is_leaf=is_qarray)
+    if any(is_qarray(leaf) and element_of(leaf.format).trellis for leaf in leaves):
+        return 5
     if any(is_qarray(leaf) and leaf.format.scale_bits for leaf in leaves):
         return 4
     if is_shared:

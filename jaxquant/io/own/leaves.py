@@ -19,7 +19,7 @@ from jaxquant.formats.qarray import (
     grouped_axes,
     stack_ndim,
 )
-from jaxquant.formats.rotation import with_fixed_signs
+from jaxquant.formats.rotation import with_fixed_signs, with_uneven_depth
 from jaxquant.formats.validate import inconsistency
 from jaxquant.io.errors import type_name
 from jaxquant.io.unread import Unread
@@ -210,7 +210,7 @@ def _parse_quantized(record: Record, take: Callable[[str], Unread]) -> QArray:
     if fmt.rotate and "input_scales" not in parts:
         q = with_fixed_signs(RotatedQArray(**parts, input_scales=None))
     elif fmt.rotate:
-        q = RotatedQArray(**parts)
+        q = with_uneven_depth(RotatedQArray(**parts))
     else:
         q = (PermutedQArray if "order" in parts else QArray)(**parts)
     _check_parts(q)

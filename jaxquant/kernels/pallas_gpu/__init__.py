@@ -24,8 +24,15 @@ from jaxquant.kernels.miniature import (
 )
 from jaxquant.kernels.pallas_gpu.kernel import ROW_TILES_TOGETHER
 from jaxquant.kernels.pallas_gpu.launch import launch
-from jaxquant.kernels.pallas_gpu.plan import Plan, Scaling, Tile, make_plan, usual_tile
-from jaxquant.kernels.pallas_gpu.weights import PlaneWeights, UnalignedWeights, weight_reader
+from jaxquant.kernels.pallas_gpu.plan import (
+    Plan,
+    Scaling,
+    Tile,
+    has_bit_planes,
+    make_plan,
+    usual_tile,
+)
+from jaxquant.kernels.pallas_gpu.weights import UnalignedWeights, weight_reader
 from jaxquant.kernels.routing import NO_GROUP_SIZES, run_as_plain
 
 _INDEX_LIMIT = 2**31 - 2**20  # Indices are 32-bit, and a tile may pass the edge.
@@ -45,7 +52,7 @@ def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | N
             return (
                 f"it multiplies float32 as TF32, and the default precision is {device.precision!r}"
             )
-        indexed = w.codes.size if weight_reader(w) is PlaneWeights else _scale_count(w)
+        indexed = w.codes.size if has_bit_planes(w) else _scale_count(w)
     else:
         if x.dtype != w.dtype or x.dtype == jnp.float32:
             return f"operands must be both float16, bfloat16 or int8, not {x.dtype} and {w.dtype}"

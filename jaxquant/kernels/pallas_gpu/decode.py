@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant.formats.block_scales import block_count, floats_in_block, zero_code
-from jaxquant.formats.elements import Packing
+from jaxquant.formats.elements import TRELLIS_ZERO, Packing
 from jaxquant.formats.format import element_of, has_byte_scales
 from jaxquant.formats.packing import CHUNK, OCTET, weights_per_word
 from jaxquant.formats.qarray import QArray, depth_of, group_count_of, group_length_of
@@ -33,6 +33,8 @@ def operands(plan: Plan, q: QArray) -> dict[str, jax.Array]:
         is_int8 = plan.product.compute
         values = element.int8_table if is_int8 else np.divide(element.table, table_unit(q))
         vectors["table"] = jnp.asarray(unpack.table_words(np.array(values).astype(plan.dtype)))
+    if element.trellis:
+        vectors["table"] = jnp.asarray(unpack.trellis_words(element.trellis))
     return vectors
 
 
@@ -140,7 +142,8 @@ class Decoder:
     def weights(self, codes: Any, start: int, size: int, groups: Any) -> jax.Array:
         """Columns `start` to `start + size`, which lie in one run. `groups` are decoded scales.
 
-        `codes` is a panel, or a list of bit planes with a column for each chunk.
+        `codes` is a panel, or a list of bit planes with a column for each chunk. Those of a
+        trellis are its `Indices`.
         """
         plan, fmt = self.plan, self.q.format
         if has_bit_planes(self.q):
@@ -165,7 +168,7 @@ class Decoder:
         return [self.plan.inline.repeated_column(plane, index) >> first for plane in planes]
 
     def _from_planes(self, fn: Any, chunks: list[Any], dtype: np.dtype) -> jax.Array:
-        parts = [self.plan.inline.map_quads(fn, planes, dtype) for planes in chunks]
+        parts = [self.plan.inline.map_quads(fn, planes, dtype, self.table) for planes in chunks]
         return jnp.concatenate(parts, axis=1)
 
     def _as_floats(self, codes: Any, zero_points: jax.Array | None) -> jax.Array:
@@ -182,6 +185,9 @@ class Decoder:
         if element.float8 is not None:
             unit = unpack.float8_unit(element.float8, dtype)
             return floats(unpack.float8_as_floats, float8=element.float8) * unit
+        if element.trellis:
+            as_floats = functools.partial(unpack.trellis_as_floats, dtype=dtype)
+            return self._from_planes(as_floats, codes, dtype) - (base + TRELLIS_ZERO)
         if has_bit_planes(self.q):
             values = self._from_planes(
                 functools.partial(unpack.planes_as_floats, dtype=dtype), codes, dtype
@@ -204,6 +210,8 @@ class Decoder:
             return self.plan.inline.map_words(unpack.table_as_bytes, codes, dtype, 2, self.table)
         if element.packing is Packing.BYTES:
             return codes
+        if element.trellis:
+            return self._from_planes(unpack.trellis_as_bytes, codes, dtype)
         if has_bit_planes(self.q):
             return self._from_planes(unpack.planes_as_bytes, codes, dtype)
         return self.plan.inline.map_words(unpack.levels_as_bytes, codes, dtype, 2)
@@ -220,7 +228,8 @@ class Decoder:
             return sums * along(scales, 0, sums)
         x_scales, x_sums = x_groups
         # The value of one step of the integers that `_as_int8` gives.
-        unit = element.int8_unit / table_unit(self.q) if element.table else 2 ** (element.bits - 8)
+        bits = 7 if element.trellis else element.bits
+        unit = element.int8_unit / table_unit(self.q) if element.table else 2 ** (bits - 8)
         result = sums * along(x_scales, 1, sums) * along(scales * unit, 0, sums)
         if not fmt.offset:
             return result

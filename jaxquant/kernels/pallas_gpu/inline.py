@@ -48,6 +48,9 @@ class _PtxOps:
     def shift(self, a: Word, bits: int) -> Word:
         return (arith.shli if bits > 0 else arith.shrui)(a, _constant(abs(bits))) if bits else a
 
+    def add(self, a: Word, b: Word) -> Word:
+        return arith.addi(_constant(a), _constant(b))
+
     def logic(self, fn: Callable[[Any, Any, Any], Any], a: Word, b: Word, c: Word) -> Word:
         return ptx(f"lop3.b32 $0, $1, $2, $3, {fn(0xF0, 0xCC, 0xAA) & 0xFF};", a, b, c)
 
@@ -93,11 +96,14 @@ def map_words(
 
 
 def map_quads(
-    fn: Callable[..., list[Word]], quads: Sequence[jax.Array], dtype: np.dtype
+    fn: Callable[..., list[Word]],
+    quads: Sequence[jax.Array],
+    dtype: np.dtype,
+    table: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    """One chunk's weights, from `fn(ops, *words)` with a thread's own word of each of `quads`."""
+    """One chunk's weights, from `fn(ops, *words, *table)` with a thread's words of `quads`."""
     result = plgpu.ShapeDtypeStruct((len(quads[0]), CHUNK), dtype, matrix_layout(dtype))
-    return _map_registers(fn, quads, QUADS, (), result)
+    return _map_registers(fn, quads, QUADS, table, result)
 
 
 def _map_registers(

@@ -17,6 +17,9 @@ class ArrayOps:
     def shift(self, a: Word, bits: int) -> Word:
         return a << bits if bits > 0 else a >> -bits
 
+    def add(self, a: Word, b: Word) -> Word:
+        return np.uint32(a) + np.uint32(b)
+
     def logic(self, fn: Callable[[Any, Any, Any], Any], a: Word, b: Word, c: Word) -> Word:
         return fn(*map(np.uint32, (a, b, c)))
 
@@ -48,13 +51,17 @@ def map_words(
 
 
 def map_quads(
-    fn: Callable[..., list[Word]], quads: Sequence[jax.Array], dtype: np.dtype
+    fn: Callable[..., list[Word]],
+    quads: Sequence[jax.Array],
+    dtype: np.dtype,
+    table: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    def on_host(*quads: Any) -> np.ndarray:
-        results = fn(ArrayOps(), *map(np.asarray, quads))
+    def on_host(*words: Any) -> np.ndarray:
+        results = fn(ArrayOps(), *map(np.asarray, words))
         return np.hstack(results).view(dtype)
 
-    return jax.pure_callback(on_host, jax.ShapeDtypeStruct((len(quads[0]), CHUNK), dtype), *quads)
+    result = jax.ShapeDtypeStruct((len(quads[0]), CHUNK), dtype)
+    return jax.pure_callback(on_host, result, *quads, *table)
 
 
 def gather(ref: Any, indices: jax.Array, layout: Any) -> jax.Array:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.elements import E4M3
+from jaxquant.formats.elements import E4M3, TRELLIS_ZERO, Codebook
 from jaxquant.formats.packing import CHUNK
 
 Word = Any  # 32 bits: a register, an array of them, or an int.
@@ -21,6 +21,8 @@ Word = Any  # 32 bits: a register, an array of them, or an int.
 class Ops(Protocol):
     def shift(self, a: Word, bits: int) -> Word:
         """Left for positive `bits`, and right, filling with zeros, for negative."""
+
+    def add(self, a: Word, b: Word) -> Word: ...
 
     def logic(self, fn: Callable[[Any, Any, Any], Any], a: Word, b: Word, c: Word) -> Word:
         """Any bitwise function of three words: `lop3`."""
@@ -91,11 +93,20 @@ def float8_unit(float8: np.dtype, dtype: np.dtype) -> float:
     return 2.0 ** int(jnp.finfo(float8).minexp - jnp.finfo(dtype).minexp)
 
 
+# Two words whose bytes `i` are the levels of the weights `8i + c` and `8i + c + 1`.
+Levels = list[Word]
+
+
 def planes_as_floats(ops: Ops, *planes: Word, dtype: np.dtype) -> list[Word]:
     """Four pairs of `float_base(dtype) + level`. See `_planes_as_levels`."""
-    even, odd = _planes_as_levels(ops, planes, lowest_bit=0)
+    return _in_pairs(ops, _planes_as_levels(ops, planes, lowest_bit=0), dtype)
+
+
+def _in_pairs(ops: Ops, levels: Levels, dtype: np.dtype) -> list[Word]:
+    """It reads seven bits of each level."""
+    even, odd = levels
     pairs = [ops.permute(even, odd, 0x0400 + 0x0101 * i) for i in range(4)]
-    return [ops.logic(_and_xor, p, 0x00FF00FF, _pair_bits(float_base(dtype), dtype)) for p in pairs]
+    return [ops.logic(_and_xor, p, 0x007F007F, _pair_bits(float_base(dtype), dtype)) for p in pairs]
 
 
 def planes_as_bytes(ops: Ops, *planes: Word) -> list[Word]:
@@ -104,11 +115,45 @@ def planes_as_bytes(ops: Ops, *planes: Word) -> list[Word]:
     return [ops.logic(_and_xor, word, 0xFFFFFFFF, 0x80808080) for word in levels]
 
 
-def _planes_as_levels(ops: Ops, planes: Sequence[Word], lowest_bit: int) -> list[Word]:
-    """Two words whose bytes `i` are the levels of the weights `8i + c` and `8i + c + 1`.
+def trellis_as_floats(ops: Ops, *words: Word, dtype: np.dtype) -> list[Word]:
+    """Four pairs of `float_base(dtype) + TRELLIS_ZERO + value`. See `_trellis_as_levels`."""
+    return _in_pairs(ops, _trellis_as_levels(ops, words), dtype)
 
-    Each of `planes` has one bit of a chunk's levels, and has been shifted right by `c`.
-    """
+
+def trellis_as_bytes(ops: Ops, *words: Word) -> list[Word]:
+    """Two words of int8 `2 * value`, in `match_table`'s order."""
+    levels = _trellis_as_levels(ops, words)
+    return [ops.logic(_and_xor, ops.shift(word, 1), 0xFEFEFEFE, 0x80808080) for word in levels]
+
+
+def trellis_words(codebook: Codebook) -> np.ndarray:
+    """The coarse values plus `TRELLIS_ZERO` as four words, and then the fine ones."""
+    values = [*np.add(codebook.coarse, TRELLIS_ZERO), *codebook.fine]
+    return np.array(values, np.uint8).view(np.uint32)
+
+
+def _trellis_as_levels(ops: Ops, words: Sequence[Word]) -> Levels:
+    """`words` are the planes of its `Indices`, shifted right by `c`, and then `trellis_words`."""
+    *planes, is_positive = words[:-8]
+
+    def look_up(index_planes: Sequence[Word], table: Sequence[Word]) -> list[Word]:
+        even, odd = _planes_as_levels(ops, index_planes, lowest_bit=0)
+        nibbles = ops.logic(_merge, even, 0x0F0F0F0F, ops.shift(odd, 4))
+        return [half for (half,) in _look_up(ops, nibbles, [table])]
+
+    halves = look_up(planes[:4], words[-8:-4])
+    if planes[4:]:
+        halves = list(map(ops.add, halves, look_up(planes[4:], words[-4:])))
+    (low, high), signs, levels = halves, _planes_as_levels(ops, [is_positive], 0), []
+    for selector, bits in zip((0x6420, 0x7531), signs, strict=True):
+        # A byte's seven low bits are then all ones where the value is negative.
+        flips = ops.add(bits, 0x7F7F7F7F)
+        levels.append(ops.logic(_and_xor, ops.permute(low, high, selector), 0xFFFFFFFF, flips))
+    return levels
+
+
+def _planes_as_levels(ops: Ops, planes: Sequence[Word], lowest_bit: int) -> Levels:
+    """Each of `planes` has one bit of a chunk's levels, and has been shifted right by `c`."""
     words: list[Word] = [0, 0]
     for bit, plane in enumerate(planes, lowest_bit):
         for place, word in enumerate(words):

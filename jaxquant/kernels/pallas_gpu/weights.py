@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxquant.formats.format import element_of
 from jaxquant.formats.packing import CHUNK, weights_per_word
 from jaxquant.formats.qarray import QArray
+from jaxquant.formats.trellis import RUN, dither_planes, indices_of
 from jaxquant.kernels.pallas_gpu import decode
 from jaxquant.kernels.pallas_gpu.layouts import (
     PANEL_SUMS,
@@ -158,18 +159,43 @@ class PlaneWeights(QuantizedWeights):
         return []
 
     def fetch_codes(self, corner: Corner) -> Any:
+        first, bits = self._first_words(corner), element_of(self.w.format).bits
+        return [self._gather(first + i) for i in range(bits)]
+
+    def _chunks(self, corner: Corner) -> jax.Array:
         """Each of a row's four threads takes one chunk. Past the edge, they repeat the last."""
+        _, depth = self.plan.as_stored(corner.outer, corner.inner)
+        chunks = decode.divide(depth, CHUNK) + iota((PANEL, RUNS_PER_STEP), 1, QUADS)
+        return jnp.minimum(chunks, self.w.codes.shape[-1] // element_of(self.w.format).bits - 1)
+
+    def _first_words(self, corner: Corner) -> jax.Array:
         (_, channels, words), bits = self.w.codes.shape, element_of(self.w.format).bits
-        channel, depth = self.plan.as_stored(corner.outer, corner.inner)
-        shape = (PANEL, RUNS_PER_STEP)
-        row = jnp.minimum(channel + iota(shape, 0, QUADS), channels - 1)
-        chunk = jnp.minimum(decode.divide(depth, CHUNK) + iota(shape, 1, QUADS), words // bits - 1)
-        first = (corner.matrix * channels + row) * words + chunk * bits
-        return [self.plan.inline.gather(self.refs["codes"], first + i, QUADS) for i in range(bits)]
+        channel, _ = self.plan.as_stored(corner.outer, corner.inner)
+        row = jnp.minimum(channel + iota((PANEL, RUNS_PER_STEP), 0, QUADS), channels - 1)
+        return (corner.matrix * channels + row) * words + self._chunks(corner) * bits
+
+    def _gather(self, indices: jax.Array) -> jax.Array:
+        return self.plan.inline.gather(self.refs["codes"], indices, QUADS)
+
+
+class TrellisWeights(PlaneWeights):
+    """Each thread hashes its own chunk, for which it also fetches a word of the chunk before."""
+
+    def fetch_codes(self, corner: Corner) -> Any:
+        before = jnp.maximum(self._first_words(corner) - element_of(self.w.format).bits, 0)
+        return [*super().fetch_codes(corner), self._gather(before)]
+
+    def load(self, corner: Corner, stage: Index, panel: Index, groups: Any, fetched: Any) -> Slabs:
+        *planes, before = fetched
+        before = jnp.where(self._chunks(corner) & (RUN // CHUNK - 1) != 0, before, 0)
+        coarse, fine, is_positive = indices_of([*dither_planes(planes[0], before), *planes])
+        return super().load(corner, stage, panel, groups, [*coarse, *fine, is_positive])
 
 
 def weight_reader(w: Any) -> type[PlainWeights]:
     if isinstance(w, QArray):
+        if element_of(w.format).trellis:
+            return TrellisWeights
         return PlaneWeights if has_bit_planes(w) else QuantizedWeights
     return UnalignedWeights if w.shape[-1] * w.dtype.itemsize % 16 else PlainWeights
 

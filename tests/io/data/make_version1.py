@@ -22,7 +22,7 @@ def case(fmt, shape=(70, 3), dtype="float32", **options):
     return {"weight": q, "expected": reference.decode(q).astype(np.float32)}
 
 
-trees = {name: [case(name)] for name in ELEMENTS}
+trees = {name: [case(name)] for name, element in ELEMENTS.items() if not element.trellis}
 trees["table"] = [case(jq.Format(reference.ODD_TABLE))]
 trees["options"] = [
     case(jq.Format("int4", group_size=32, offset="int", scale_dtype="bfloat16")),

@@ -15,7 +15,8 @@ from jaxquant.formats.elements import ELEMENTS
 from tests.io.trees import DATA, assert_identical, every_kind_of_leaf
 
 FOLDER = DATA / "version1"
-NAMES = [*ELEMENTS, "table", "options", "axes"]
+NAMES = [name for name, element in ELEMENTS.items() if not element.trellis]
+NAMES += ["table", "options", "axes"]
 
 
 def read_as_documented(path):
