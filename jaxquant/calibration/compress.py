@@ -1,6 +1,7 @@
 """`compress`: the most accurate model that fits a budget."""
 
 import contextlib
+import functools
 import math
 import numbers
 import os
@@ -15,7 +16,7 @@ from jaxquant.calibration import plan
 from jaxquant.calibration.batches import read_batches
 from jaxquant.calibration.distances import Distance, check_distance, is_float, split_result
 from jaxquant.calibration.matrices import WeightLeaf
-from jaxquant.calibration.menu import Choices, Menu, checked_menu
+from jaxquant.calibration.menu import USUAL_CHOICES, Choices, Menu, checked_menu
 from jaxquant.calibration.pipeline import Calibration
 from jaxquant.calibration.plan import Option
 from jaxquant.calibration.weights import FloatModel, check_finite
@@ -51,13 +52,14 @@ def compress(
       params: any pytree. It is not changed. Its weights may be NumPy arrays or memory maps.
       calibration: real inputs, each a tuple of `fn`'s arguments after `params`. Their shapes may
         differ. Some thousands of tokens, or a hundred images, are enough.
-      bits: the most bits for a weight on average, scales included. By default 4.5.
+      bits: the most bits for a weight on average, scales included. By default 4.5, and for
+        most models at least 2.1.
       max_bytes: in place of `bits`, the most bytes for all the arrays of the result.
       distance: what to keep small: `"mse"`; `"kl"` if `fn` returns logits; or a differentiable
         function of the float model's output and the quantized model's, which returns a number.
       where: a function `(path, leaf)` that says whether a weight may be quantized.
       formats: those to choose from, where None stands for float. By default, float and all that
-        have kernels on the default device.
+        are fast on the default device, and under 4 bits the trellises on any device.
       workdir: a folder for what does not fit in memory, in place of a temporary one. A call that
         was stopped goes on from there, and one with another budget reuses the measurements.
 
@@ -76,9 +78,8 @@ def compress(
         return menu if where is None or where(path, w) else ()
 
     folder = None if workdir is None else Path(workdir).expanduser()
-    with compressing(
-        fn, params, calibration, budget, distance, Choices(menu_of), folder
-    ) as calibrated:
+    choices = USUAL_CHOICES._replace(menu_of=menu_of) if formats is None else Choices(menu_of)
+    with compressing(fn, params, calibration, budget, distance, choices, folder) as calibrated:
         return calibrated.params()
 
 
@@ -141,8 +142,16 @@ def compressing(
                 option._replace(distance=of_format.get(option.format, 0.0))
                 for option in options[leaf.path]
             ]
-        calibrated.round(plan.choose(options, nbytes, sets), choices.allows_underflow)
+        bits = _mean_bits(budget, nbytes, menus)
+        preferences = [functools.partial(own, budget_bits=bits) for own in choices.preferences]
+        calibrated.round(plan.choose(options, nbytes, sets, preferences), choices.allows_underflow)
         yield calibrated
+
+
+def _mean_bits(budget: Budget, nbytes: int, leaves: Iterable[WeightLeaf]) -> float:
+    if budget.max_bytes is None:
+        return budget.bits or DEFAULT_BITS
+    return 8 * nbytes / max(1, sum(leaf.values.size * len(leaf.places) for leaf in leaves))
 
 
 def _check_budget(budget: Budget) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jaxquant.calibration.costs import InputRounding
 from jaxquant.calibration.matrices import WeightLeaf
@@ -29,26 +29,51 @@ FORMATS = (
     *(Format("int8", double_quant=256, rotate=rotate) for rotate in (False, True)),
     Format("int8", group_size=32, double_quant=256),
 )
-# Used only if the budget cannot be met without it. A weight that did not matter in calibration may
-# matter for other inputs, where three bits lose more than the saved bytes gain elsewhere.
-LAST_RESORT = Format("int3", double_quant=256, rotate=True)
 # The native and the GPU kernels take these too.
-ODD_WIDTHS = (
-    LAST_RESORT,
-    *(Format(f"int{n}", double_quant=256, rotate=r) for n in (5, 6) for r in (False, True)),
+ODD_WIDTHS = tuple(
+    Format(f"int{n}", double_quant=256, rotate=rotate) for n in (5, 6) for rotate in (False, True)
+)
+# Nothing else is usable below 4 bits, so every device has these.
+TRELLISES = tuple(
+    Format(f"trellis{bits}", **scales)
+    for bits in range(2, 6)
+    for scales in ({"group_size": "channel"}, {"group_size": 64, "double_quant": 256})
 )
 
 
-def formats_with_kernels() -> tuple[Format, ...]:
-    """The formats that have kernels on the default device."""
+class Preference(Protocol):
+    def __call__(self, fmt: Format | None, budget_bits: float) -> bool:
+        """Whether a plan should have this format, given the budget's mean bits for a weight."""
+
+
+def default_formats() -> tuple[Format, ...]:
     device = current_device()
-    has_native = device.platform == "cpu" and not library.load_failure()
-    return FORMATS + ODD_WIDTHS if has_native or device.platform == "cuda" else FORMATS
+    has_odd_widths = _runs_native() or device.platform == "cuda"
+    return FORMATS + ODD_WIDTHS * has_odd_widths + TRELLISES
+
+
+def _runs_native() -> bool:
+    return current_device().platform == "cpu" and not library.load_failure()
+
+
+def _is_wide_enough(fmt: Format | None, budget_bits: float) -> bool:
+    """A weight that did not matter in calibration may matter for other inputs.
+
+    There, very few bits would lose more than the saved bytes gain elsewhere.
+    """
+    return fmt is None or element_of(fmt).bits > min(3, budget_bits - 1.5)
+
+
+def _is_fast_enough(fmt: Format | None, budget_bits: float) -> bool:
+    """Only with VNNI is a trellis known to decode at 0.8 of int4's speed or better."""
+    if fmt is None or not element_of(fmt).trellis or budget_bits < 4:
+        return True
+    return _runs_native() and library.instructions() == "AVX-512 VNNI"
 
 
 def checked_menu(formats: Any) -> Menu:
     if formats is None:
-        return (*formats_with_kernels(), None)
+        return (*default_formats(), None)
     if isinstance(formats, str) or not isinstance(formats, Iterable):
         raise TypeError(f"formats must be a list, such as ['int4', 'int8'], not {formats!r}.")
     try:
@@ -89,6 +114,7 @@ class Choices(NamedTuple):
     menu_of: Callable[[str, Any], Menu]
     shared: Sequence[Collection[str]] = ()  # Sets of paths, whose weights must have one format.
     nbytes_in: Callable[[Format | None, WeightLeaf], int] = nbytes_in
+    preferences: Sequence[Preference] = ()  # Each is kept to if the budget can still be met.
     time_of: Callable[[Format | None], float] = lambda fmt: 0.0  # For each weight, in any unit.
     # Whether a matrix that is too small for its scales may round to zeros. A model can have dead
     # experts, and another program's file has no wider scales to offer them.
@@ -96,4 +122,7 @@ class Choices(NamedTuple):
     input_rounding: InputRounding = InputRounding.INT8_COMPUTE
 
 
-USUAL_CHOICES = Choices(lambda *_: checked_menu(None))  # Those of `compress` by default.
+# Those of `compress` by default.
+USUAL_CHOICES = Choices(
+    lambda *_: checked_menu(None), preferences=(_is_wide_enough, _is_fast_enough)
+)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxquant.calibration.costs import Costs
-from jaxquant.calibration.menu import LAST_RESORT
 from jaxquant.calibration.reach import Reach
 from jaxquant.formats.format import Format, element_of
 
@@ -48,20 +47,21 @@ def least_bytes(options: Mapping[str, Sequence[Option]], shared: Iterable[Collec
 
 
 def choose(
-    options: Mapping[str, Sequence[Option]], budget: int, shared: Iterable[Collection[str]] = ()
+    options: Mapping[str, Sequence[Option]],
+    budget: int,
+    shared: Iterable[Collection[str]] = (),
+    preferences: Iterable[Callable[[Format | None], bool]] = (),
 ) -> Plan:
     """The weights of each set in `shared` get one format.
 
+    Each of the `preferences` in turn narrows the formats, unless the budget then cannot be met.
     If the options have times, then 1% more time must buy 1% less distance.
     """
     joined = _joined(options, shared)
     menus = list(joined.values())
     # What calibration did not see cannot be ruled out. So a budget that has room for 8 bits
     # everywhere gives no weight fewer, and then does at least as well as int8.
-    for is_kept in (
-        lambda fmt: fmt is None or element_of(fmt).bits >= 8,
-        lambda fmt: fmt != LAST_RESORT,
-    ):
+    for is_kept in (lambda fmt: fmt is None or element_of(fmt).bits >= 8, *preferences):
         menus = _narrowed(menus, is_kept, budget)
     chosen = _knapsack(menus, budget)
     if time := sum(option.time for option in chosen):

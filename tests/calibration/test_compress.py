@@ -1,5 +1,7 @@
 import functools
 import re
+from types import SimpleNamespace
+from unittest import mock
 
 import chex
 import jax
@@ -11,11 +13,11 @@ from jax import lax
 import jaxquant as jq
 from harness import reference
 from harness.reference import f64, relative_error
-from jaxquant.calibration import plan
+from jaxquant.calibration import menu, plan
 from jaxquant.calibration.compress import Budget, compressing
 from jaxquant.calibration.discovery import Use
 from jaxquant.calibration.matrices import WeightLeaf
-from jaxquant.calibration.menu import FORMATS, Choices, formats_with_kernels, nbytes_in
+from jaxquant.calibration.menu import FORMATS, Choices, default_formats, nbytes_in
 from jaxquant.calibration.steps import MatrixStep
 from jaxquant.formats.elements import ELEMENTS
 from jaxquant.formats.format import as_format
@@ -86,6 +88,10 @@ def test_it_beats_plain_gptq_of_the_same_size_on_new_inputs(layers, inputs):
     size = nbytes([jq.quantize(w, fmt) for w in layers])
     qparams = jq.compress(chain, layers, [(data,)], max_bytes=size + 800)
     assert error_of(chain, layers, qparams, x) < 0.9 * error_of(chain, layers, by_hand, x)
+
+
+def test_a_report_does_not_spell_a_table_out(layers):
+    qparams = [jq.quantize(w, jq.Format(menu.NORMAL_LEVELS)) for w in layers]
     assert "Format(a table of 16 values, group_size=" in jq.report(layers, qparams)
 
 
@@ -156,7 +162,9 @@ def test_a_table_is_rounded_for_what_reads_its_rows(normal):
 def test_the_devices_kernels_take_every_format_that_it_may_choose(device, native, interpret):
     kernel = "native" if device == "cpu" else interpret(device)
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 576), (576, 256)))
-    for fmt in formats_with_kernels():
+    for fmt in default_formats():
+        if device == "v5e" and fmt in menu.TRELLISES:  # It chooses those only if nothing else fits.
+            continue
         q = jax.eval_shape(functools.partial(jq.quantize, format=fmt), w)
         assert jq.explain(x, q, compute="int8", backend=kernel).startswith(kernel)
 
@@ -167,6 +175,20 @@ def test_on_a_cpu_it_takes_the_widths_between_and_below(layers, inputs, native):
     x = inputs(512)
     errors = [error_of(chain, layers[:1], result, x) for result in results]
     assert errors[0] > 3 * errors[1] > 4.5 * errors[2]
+
+
+def elements_at(bits, layers, batches):
+    return {str(q.format.element) for q in jq.compress(chain, layers, batches, bits=bits)}
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "AVX-512 VNNI"])
+def test_it_takes_a_trellis_below_4_bits_or_if_that_is_fast(instructions, layers, inputs, native):
+    fast = SimpleNamespace(load_failure=lambda: None, instructions=lambda: instructions)
+    batches = [(inputs(512),)]
+    with mock.patch.object(menu, "library", fast):
+        assert elements_at(2.3, layers[:1], batches) == {"trellis2"}
+        assert elements_at(3.3, layers[:1], batches) == {"trellis3"}
+        assert ("trellis4" in elements_at(4.3, layers[:1], batches)) == ("VNNI" in instructions)
 
 
 def test_a_generator_of_batches_of_different_lengths(layers, inputs):
@@ -356,7 +378,7 @@ X = np.ones((2, 128), np.float32)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bits": 3}, r"bits=3 cannot be met. The least that can is [34]\.\d+"),
+        ({"bits": 2}, r"bits=2 cannot be met. The least that can is [23]\.\d+"),
         ({"bits": 5, "max_bytes": 10**6}, "not both"),
         ({"bits": "4"}, "bits='4'"),
         ({"max_bytes": np.nan}, "max_bytes=nan"),
