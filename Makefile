@@ -25,8 +25,9 @@ NATIVE_TESTS := --require-native tests/kernels tests/ops/test_matmul.py \
 # Those that take the kernel through its paths, and not those of recognising attention.
 ATTENTION_TESTS := --require-native tests/transform/test_attention.py --case-stride=3 \
     -k 'written_attention or float64 or given or finite or cache or bfloat16'
-TRAINING_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_against_float64 \
-    test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups
+PLAIN_LOOP_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_against_float64 \
+    test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups \
+    tests/rounding/test_beam_search.py
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
 .PHONY: test-llama-cpp test-transformers lint bench notebooks compile compile-gpu compile-tpu gpu-check
@@ -101,7 +102,7 @@ test-asan: $(VENV)/installed-test
 	cd $(ASAN)/$(NATIVE) && echo $(SANITIZED) | xargs -P 2 -n 1 g++ -c -O1 -g1 -fPIC $(SANITIZERS) \
 	    $(STRICT) $(UNRUNNABLE:%.cc=-D%=avx2)
 	cd $(ASAN)/$(NATIVE) && g++ -shared $(SANITIZERS) *.o -o _kernel.so
-	$(SANITIZED_PYTEST) $(NATIVE_TESTS) $(TRAINING_TESTS) -k 'native and not temporaries' $(ARGS)
+	$(SANITIZED_PYTEST) $(NATIVE_TESTS) $(PLAIN_LOOP_TESTS) -k 'native and not temporaries' $(ARGS)
 	$(SANITIZED_PYTEST) $(ATTENTION_TESTS) $(ARGS)
 
 # Runs the same tests on the NEON kernel, in an emulator. Needs Debian's g++-aarch64-linux-gnu and

@@ -43,7 +43,7 @@ def by_hand(model: jq.llm.Model) -> Iterator[tuple[str, Any]]:
         yield name, jq.quantize_params(model.logits, model.params, *batches[0], **options)
 
 
-def plot(points: list[Point], path: Path) -> None:
+def plot(points: list[Point], weights: int, path: Path) -> None:
     figure = Figure((7.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for library, marker in zip(dict.fromkeys(p.library for p in points), "os^Dv", strict=False):
@@ -54,8 +54,11 @@ def plot(points: list[Point], path: Path) -> None:
             offset, side = ((-6, -3), "right") if library == "by hand" else ((6, -3), "left")
             axes.annotate(name, place, offset, textcoords="offset points", ha=side, fontsize=7)
     axes.set(
-        xlabel="Megabytes", ylabel="Mean KL on prose, code and chat", yscale="log", xlim=(56, 152)
+        xlabel="Megabytes", ylabel="Mean KL on prose, code and chat", yscale="log", xlim=(30, 152)
     )
+    per_bit = weights / 8e6
+    bits = axes.secondary_xaxis("top", functions=(lambda mb: mb / per_bit, lambda n: n * per_bit))
+    bits.set_xlabel("Bits a weight")
     axes.legend()
     figure.savefig(path, dpi=90)
 
@@ -85,5 +88,6 @@ def table(name: str, all_bits: list[float], prose: Path, windows: int, peers: Pa
 
 
 def main(prose: Path, peers: Path, picture: Path) -> None:
-    plot(table(MODEL, [4.25, 4.5, 8.5], prose, 4, peers), picture)
+    points = table(MODEL, [2.1, 2.5, 3.25, 4.25, 4.5, 6, 8.5], prose, 4, peers)
+    plot(points, sum(w.size for w in jq.llm.load(MODEL).params.values()), picture)
     print(f"\nThe plot is in {picture}.")

@@ -26,7 +26,7 @@ from jaxquant.kernels.activations import bytes_per_value
 from jaxquant.kernels.device import Device, local_device
 from jaxquant.kernels.interface import Epilogue, Operands, Product
 from jaxquant.kernels.miniature import Miniature
-from jaxquant.rounding.quantize import quantize
+from jaxquant.rounding.quantize import quantize_for_kernel
 
 # The error allowed, relative to the largest result, by the narrowest dtype that the kernel rounds
 # to. Rounding alone causes up to a third of it.
@@ -170,7 +170,7 @@ def _weight(trial: Trial, rng: np.random.Generator) -> QArray:
     w = _uneven_matrices(trial, rng, trial.miniature.channels, trial.miniature.depth)
     if trial.product.compute:
         w[..., _OUTLIERS] = 0  # Their own terms would hide what outliers do to their neighbours.
-    leaves, tree = jax.tree.flatten(quantize(w, trial.format, axis=-1))
+    leaves, tree = jax.tree.flatten(quantize_for_kernel(w, trial.format))
     pairs = zip(leaves, trial.leaf_dtypes, strict=True)
     return jax.tree.unflatten(tree, [leaf.astype(dtype) for leaf, dtype in pairs])
 

@@ -18,7 +18,7 @@ from jaxquant.kernels import dispatch, trial, tuned_choices
 from jaxquant.kernels.device import Device
 from jaxquant.kernels.interface import Compute, Epilogue, Operands, Product
 from jaxquant.kernels.tuned_choices import TunedChoice
-from jaxquant.rounding.quantize import quantize
+from jaxquant.rounding.quantize import quantize_for_kernel
 
 _Multiply = Callable[[Operands], jax.Array]
 
@@ -52,7 +52,7 @@ def measure(case: Case, device: Device) -> Result:
     rng = np.random.default_rng(0)
     w = rng.standard_normal((case.channels, case.depth), np.float32) / case.depth**0.5
     x = jnp.asarray(rng.standard_normal((case.rows, case.depth), np.float32), case.dtype)
-    q = quantize(w, case.format, axis=1)
+    q = quantize_for_kernel(w, case.format)
     product = Product(compute=case.compute, epilogue=Epilogue(x.dtype))
     count = 1 if device.interpreted else min(math.ceil(_TIMED_BYTES / q.nbytes), _MOST_COPIES)
     # An accelerator gets several calls at once, so that it does not wait for Python.

@@ -220,7 +220,7 @@ def _with_dividing_groups(fmt: Format, widths: list[int]) -> Format:
 
 def _read_quantized(w: Unread, fmt: Format, method: streaming.Method) -> QArray:
     # Other programs may round the scales to the model's dtype, so codes are chosen for those.
-    if not has_byte_scales(fmt):
+    if not has_byte_scales(fmt) and not element_of(fmt).trellis:
         fmt = dataclasses.replace(fmt, scale_dtype=w.dtype)
     return streaming.read_quantized(w, fmt, method, may_widen=True)
 

@@ -80,7 +80,7 @@ class alignas(64) Beam {
     }
     Stage *sums = stages_[stage], *earlier = spare_;
     if (stage % 2) std::swap(sums, earlier);  // So that the last sums land in this stage.
-    std::fill_n(&sums[0][0], kPaths * kStage, 0.0f);
+    for (int path = 0; path < kPaths; ++path) sums[path] = Stage{};
     for (int s = 0; s < stage; ++s) {
       std::swap(sums, earlier);
       const float* feedback = run_.feedback + (s * run_.length + stage) * kStage;
@@ -111,8 +111,8 @@ class alignas(64) Beam {
     int32_t pairs[kPaths];
     for (int path = 0; path < kPaths; ++path) {
       const float above = targets_[path] * inverse + kTrellisZero;
-      const int32_t below =
-          std::min<float>(2 * kTrellisZero - 1, std::max(0.0f, above));  // Not NaN.
+      // In this order, a NaN becomes zero.
+      const int32_t below = std::min<float>(2 * kTrellisZero - 1, std::max(0.0f, above));
       pairs[path] = below << kDitherBits | Dither(lowest_[path], before_[path], place);
     }
     for (int path = 0; path < kPaths; ++path) pairs[path] = neighbours[pairs[path]];

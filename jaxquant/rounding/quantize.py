@@ -1,5 +1,6 @@
 """From a float array to a `QArray`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Literal, NoReturn
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant.formats.format import Format, as_format, float_dtype
+from jaxquant.formats.basis import stored_values
+from jaxquant.formats.format import Format, as_format, element_of, float_dtype
 from jaxquant.formats.mesh import (
     explicit_mesh,
     in_device_memory,
@@ -132,6 +134,12 @@ def quantize_unplaced(
     w = jnp.asarray(w)
     layout = checked_layout(w.shape, axis, batch_dims)
     return _quantize(in_device_memory(w), fmt, layout, method)
+
+
+def quantize_for_kernel(w: ArrayLike, fmt: Format) -> QArray:
+    """Sample weights in a format as a kernel gets it, which is never rotated."""
+    is_trellis = bool(element_of(fmt).trellis)
+    return stored_values(quantize(w, dataclasses.replace(fmt, rotate=is_trellis), axis=-1))
 
 
 def quantize_rows(values: jax.Array, like: QArray, axis: int) -> QArray:

@@ -23,6 +23,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
         ("--format int8", jq.Format("int8", group_size=32), True),
         ("--format int4", jq.Format("int4"), False),  # 64 does not divide a row of 96.
         ("--format nf4 --double-quant", jq.Format("nf4", double_quant=True), False),
+        ("--format trellis3", jq.Format("trellis3"), False),
     ],
 )
 def test_quantize_writes_what_quantize_gives(

@@ -38,6 +38,12 @@ def sound(operands, product, device, *_):
     return portable.run(operands, product, device)
 
 
+def test_a_trellis_has_a_trial(interpret, normal):
+    interpret("sm_90")
+    x, q = normal(3, 320), jq.quantize(normal(320, 64), "trellis3")
+    assert jq.explain(x, q).startswith("pallas_gpu")
+
+
 def does_not_compile(*_):
     raise RuntimeError("ptxas is too old\nand more")
 

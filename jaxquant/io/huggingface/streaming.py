@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.formats.format import Format, group_length
+from jaxquant.formats.format import Format, element_of, group_length
 from jaxquant.formats.from_codes import from_codes
 from jaxquant.formats.levels import nearest_levels
 from jaxquant.formats.packing import merge_groups, split_groups
@@ -29,7 +29,7 @@ _PIECE_WEIGHTS = 1 << 21
 def read_quantized(w: Unread, fmt: Format, method: Method, may_widen: bool = False) -> QArray:
     """With `may_widen`, scales that float16 cannot hold are kept in float32 and not refused."""
     w.verify()
-    if fmt.scale_dtype == np.float16:
+    if fmt.scale_dtype == np.float16 and not element_of(fmt).trellis:  # That is read whole.
         # The whole weight is judged first, since one piece may hold only dead rows.
         ends, of_ends = _group_ranges(w, fmt)
         try:
