@@ -12,6 +12,7 @@ import pytest
 import jaxquant as jq
 from harness import reference
 from harness.reference import assert_close
+from jaxquant.formats.basis import stored_values
 from jaxquant.formats.rearrange import as_matrices
 from jaxquant.kernels import native as native_backend
 from jaxquant.kernels.device import CPU
@@ -205,7 +206,7 @@ def test_the_kernels_for_a_lesser_cpu(fmt, lesser, monkeypatch, normal):
     if library.instructions() in ("AVX2", "NEON", lesser):
         pytest.skip("this CPU has nothing better, so the other tests run these kernels")
     monkeypatch.setattr(library, "instructions", lambda: lesser)
-    q = jq.quantize(normal(1100, 75), fmt)
+    q = stored_values(jq.quantize(normal(1100, 75), fmt))
     w, matrices = reference.decode(q), as_matrices(q, ())
     for rows in (1, 3, 7):
         x, g = normal(rows, 1100), normal(rows, 75)

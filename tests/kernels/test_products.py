@@ -12,6 +12,7 @@ import jaxquant as jq
 from harness import programs, reference
 from harness.reference import FORMATS, assert_close, f64
 from jaxquant import Format
+from jaxquant.formats.basis import stored_values
 
 every_format = pytest.mark.parametrize("fmt", FORMATS, ids=str)
 both_computes = pytest.mark.parametrize("compute", [None, "int8"])
@@ -82,10 +83,9 @@ def test_trellises(fmt, rows, kernel, normal):
         pytest.skip("the TPU kernels take no trellis")
     # The last run is short, and a vector of chunks spans two channels, or does not fill one.
     for depth, channels in [(1100, 27), (300, 16)]:
-        q = jq.quantize(normal(depth, channels), fmt)
-        x = normal(rows, depth)
-        # The rotation turns this into one outlier, whose span takes a second byte.
-        x[:, 128:192] += 50 * reference.input_scales_of(q, 64)
+        # Without its rotation, whose rounding could move an activation's code by one.
+        x, q = normal(rows, depth), stored_values(jq.quantize(normal(depth, channels), fmt))
+        x[:, 170] = 500  # Its span takes a second byte.
         assert_all_products(x, normal(rows, channels), q, kernel)
 
 
