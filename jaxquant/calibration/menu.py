@@ -65,7 +65,7 @@ def _is_wide_enough(fmt: Format | None, budget_bits: float) -> bool:
 
 
 def _is_fast_enough(fmt: Format | None, budget_bits: float) -> bool:
-    """Only with VNNI is a trellis known to decode at 0.8 of int4's speed or better."""
+    """Only with VNNI is a trellis known to decode nearly as fast as an integer of its width."""
     if fmt is None or not element_of(fmt).trellis or budget_bits < 4:
         return True
     return _runs_native() and library.instructions() == "AVX-512 VNNI"
