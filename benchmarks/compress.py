@@ -88,6 +88,6 @@ def table(name: str, all_bits: list[float], prose: Path, windows: int, peers: Pa
 
 
 def main(prose: Path, peers: Path, picture: Path) -> None:
-    points = table(MODEL, [2.1, 2.5, 3.25, 4.25, 4.5, 6, 8.5], prose, 4, peers)
+    points = table(MODEL, [2.1, 2.5, 3.25, 4.25, 4.5, 8.5], prose, 4, peers)
     plot(points, sum(w.size for w in jq.llm.load(MODEL).params.values()), picture)
     print(f"\nThe plot is in {picture}.")
