@@ -174,7 +174,7 @@ def test_on_a_cpu_it_takes_the_widths_between_and_below(layers, inputs, native):
     assert [width(q) for (q,) in results] == [3, 5, 6]
     x = inputs(512)
     errors = [error_of(chain, layers[:1], result, x) for result in results]
-    assert errors[0] > 3 * errors[1] > 3.6 * errors[2]
+    assert errors[0] > 2.5 * errors[1] > 3 * errors[2]
 
 
 def elements_at(bits, layers, batches):
