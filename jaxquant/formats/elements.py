@@ -128,7 +128,7 @@ def _with_sign_bit(*magnitudes: float) -> Table:
 _E2M1 = _with_sign_bit(0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _BNB_FP4 = _with_sign_bit(*(float(np.float32(v / 12)) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 
-# They were fitted to the search's choices on normal values, by Lloyd's algorithm.
+# They were fitted for the least error of the search on normal values.
 _CODEBOOKS = {
     2: Codebook(
         coarse=(1, 3, 5, 8, 10, 13, 15, 18, 21, 24, 27, 31, 36, 41, 49, 63),

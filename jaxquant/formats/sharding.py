@@ -136,8 +136,8 @@ def _most_depth_shards(q: QArray) -> int:
     if isinstance(q, PermutedQArray):  # A run of its codes is no run of its weights.
         return 1
     group = q.format.group_size if q.scales.shape[-1] > 1 else 1
-    unit = math.lcm(int(group) * (q.format.scale_block or 1), BLOCK if q.format.rotate else CHUNK)
-    unit = math.lcm(unit, _unit_of_codes(q.format))
+    block = BLOCK if q.format.rotate else 1
+    unit = math.lcm(int(group) * (q.format.scale_block or 1), block, _unit_of_codes(q.format))
     return depth_of(q) // unit if depth_of(q) % unit == 0 else 1
 
 

@@ -94,7 +94,7 @@ def float8_unit(float8: np.dtype, dtype: np.dtype) -> float:
 
 
 # Two words whose bytes `i` are the levels of the weights `8i + c` and `8i + c + 1`.
-Levels = list[Word]
+EvenAndOdd = list[Word]
 
 
 def planes_as_floats(ops: Ops, *planes: Word, dtype: np.dtype) -> list[Word]:
@@ -102,7 +102,7 @@ def planes_as_floats(ops: Ops, *planes: Word, dtype: np.dtype) -> list[Word]:
     return _in_pairs(ops, _planes_as_levels(ops, planes, lowest_bit=0), dtype)
 
 
-def _in_pairs(ops: Ops, levels: Levels, dtype: np.dtype) -> list[Word]:
+def _in_pairs(ops: Ops, levels: EvenAndOdd, dtype: np.dtype) -> list[Word]:
     """It reads seven bits of each level."""
     even, odd = levels
     pairs = [ops.permute(even, odd, 0x0400 + 0x0101 * i) for i in range(4)]
@@ -132,7 +132,7 @@ def trellis_words(codebook: Codebook) -> np.ndarray:
     return np.array(values, np.uint8).view(np.uint32)
 
 
-def _trellis_as_levels(ops: Ops, words: Sequence[Word]) -> Levels:
+def _trellis_as_levels(ops: Ops, words: Sequence[Word]) -> EvenAndOdd:
     """`words` are the planes of its `Indices`, shifted right by `c`, and then `trellis_words`."""
     *planes, is_positive = words[:-8]
 
@@ -144,7 +144,9 @@ def _trellis_as_levels(ops: Ops, words: Sequence[Word]) -> Levels:
     halves = look_up(planes[:4], words[-8:-4])
     if planes[4:]:
         halves = list(map(ops.add, halves, look_up(planes[4:], words[-4:])))
-    (low, high), signs, levels = halves, _planes_as_levels(ops, [is_positive], 0), []
+    low, high = halves
+    signs = _planes_as_levels(ops, [is_positive], lowest_bit=0)
+    levels = []
     for selector, bits in zip((0x6420, 0x7531), signs, strict=True):
         # A byte's seven low bits are then all ones where the value is negative.
         flips = ops.add(bits, 0x7F7F7F7F)
@@ -152,7 +154,7 @@ def _trellis_as_levels(ops: Ops, words: Sequence[Word]) -> Levels:
     return levels
 
 
-def _planes_as_levels(ops: Ops, planes: Sequence[Word], lowest_bit: int) -> Levels:
+def _planes_as_levels(ops: Ops, planes: Sequence[Word], lowest_bit: int) -> EvenAndOdd:
     """Each of `planes` has one bit of a chunk's levels, and has been shifted right by `c`."""
     words: list[Word] = [0, 0]
     for bit, plane in enumerate(planes, lowest_bit):
