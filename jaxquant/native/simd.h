@@ -110,8 +110,9 @@ template <int Bytes>
 JQ_INLINE Ints LoadRows(const uint8_t* first, ConsecutiveChunks<Bytes>, int r) {
   first += r * kBlocks * Bytes;
   if constexpr (Bytes == 16) return LoadInts(first);
-  if constexpr (kBlocks == 2) return LoadBlocks(first, Bytes);
-  // One permutation is faster than four loads. Chunks under 16 bytes are read past their end.
+  // A permutation is faster than four loads, but it reaches only two vectors.
+  if constexpr (kBlocks == 2 || Bytes > 32) return LoadBlocks(first, Bytes);
+  // Chunks under 16 bytes are read past their end.
   constexpr int kWords = Bytes / 4, kSecond = std::max(0, (kBlocks - 1) * kWords + 4 - kLanes);
   const Ints places = ByLane([](int lane) {
     const int word = lane / 4 * kWords + lane % 4;

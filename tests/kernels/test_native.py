@@ -219,6 +219,20 @@ def test_the_kernels_for_a_lesser_cpu(fmt, lesser, monkeypatch, normal):
             )
 
 
+@pytest.mark.parametrize("lesser", ["AVX2", "AVX-512"])
+def test_one_row_of_every_width_on_a_lesser_cpu(lesser, monkeypatch, normal):
+    """Each width has a reader of its own, so a sample of the sweep above would miss most."""
+    if library.instructions() in ("AVX2", "NEON", lesser):
+        pytest.skip("this CPU has nothing better, so the other tests run these kernels")
+    monkeypatch.setattr(library, "instructions", lambda: lesser)
+    w, x = normal(1100, 20), normal(1, 1100)
+    for bits in range(2, 9):
+        q = jq.quantize(w, f"int{bits}")
+        operands = Operands(jnp.asarray(x), as_matrices(q, ()))
+        got = native_backend.run(operands, Product(compute="int8"), CPU)
+        assert_close(got, reference.int8_product(x, q))
+
+
 def test_a_cpu_without_the_instructions_is_refused_and_does_not_fault(request):
     if not request.config.getoption("--emulate"):
         pytest.skip("`make test-arm` emulates such a CPU")
