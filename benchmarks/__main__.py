@@ -24,7 +24,9 @@ PARTS = {
     "stacks": (),
     "uses": (),
     "fsdp": (),
-    "finetuning": ("text", "held_out"),
+    "finetuning": ("held_out",),
+    "finetuning_memory": ("held_out",),
+    "autocast": ("text",),
     "bert": ("held_out",),
     "elementwise": (),
     "optimizer": (),
@@ -71,6 +73,8 @@ for part in [options.only] if options.only else PARTS:
         needs = "the extra test-transformers, in an environment of its own"
     if part == "bfloat16" and not all(map(importlib.util.find_spec, ("torch", "openvino"))):
         needs = "torch and openvino"
+    if part == "finetuning" and not all(map(importlib.util.find_spec, ("peft", "bitsandbytes"))):
+        needs = "peft and bitsandbytes"
     if needs and options.only:
         parser.error(f"{part} needs {needs}")
     print()

@@ -1,83 +1,80 @@
-"""QLoRA on SmolLM2-135M: a step beside LoRA on the float32 model, and what training gains."""
+"""A step of `jaxquant finetune` on SmolLM2-135M, beside PEFT with bitsandbytes on the same base."""
 
-import functools
-import pathlib
+import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
-import jax
 import numpy as np
-import optax
+import peft
+import torch
+import transformers
 
 import jaxquant as jq
-from benchmarks.language import load_float32
+from benchmarks.language import MODEL
 from jaxquant.kernels.tuning import median_seconds
 from jaxquant.llm import text
+from jaxquant.llm.finetuning import models
+from jaxquant.llm.finetuning.batches import Batch
+from jaxquant.llm.finetuning.trainer import Trainer
 
-BATCH, LENGTH, STEPS, ROUNDS, HELD_OUT_WINDOWS = 2, 257, 20, 5, 4
+LENGTH, RANK, RATE, ROUNDS = 2048, 16, 3e-4, 3
+DTYPES = ("bfloat16", "float32")
 
 
-def in_layers(path: str, _: Any) -> bool:
-    return path.startswith("model.layers.")
+def our_step(base: Path, tokens: np.ndarray, dtype: str) -> Callable[[], float]:
+    model = jq.llm.load(base)
+    trainer = Trainer(model.architecture, rank=RANK, learning_rate=RATE, steps=100, dtype=dtype)
+    frozen = trainer.on_devices(model.params)
+    state, batch = trainer.start(frozen), Batch(tokens, np.arange(LENGTH)[None] > 0, 0 * tokens)
+
+    def step() -> float:
+        nonlocal state
+        state, loss = trainer.step(state, frozen, batch)
+        return float(loss)
+
+    return step
 
 
-def main(training: pathlib.Path, held_out: pathlib.Path) -> None:
-    model = load_float32()
-    params, tokenizer = model.params, model.tokenizer
-    windows = text.spread(text.windows(tokenizer, training, LENGTH), BATCH * STEPS)
-    batches = np.resize(
-        np.random.default_rng(0).permutation(windows), (STEPS, BATCH, windows.shape[1])
-    )
-    loss, fmt = model.loss, jq.Format("nf4", double_quant=True)
-    qparams = jq.quantize_params(loss, params, batches[0], format=fmt, method="search")
-    tx = jq.optim.adamw(optax.linear_schedule(2e-3, 0, STEPS))
+def peft_step(base: Path, tokens: np.ndarray, dtype: str) -> Callable[[], float]:
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.quantization_config["bnb_4bit_compute_dtype"] = dtype
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, config=config, dtype=dtype)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    model = peft.get_peft_model(model, lora).train()
+    trained = [w for w in model.parameters() if w.requires_grad]
+    optimizer, ids = torch.optim.AdamW(trained, RATE), torch.tensor(tokens).long()
 
-    plain, in_8_bits = jq.quantized(loss), jq.low_precision(loss)
+    def step() -> float:
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
 
-    def adapted_loss(adapters: Any, frozen: Any, tokens: jax.Array, run: Any = plain) -> jax.Array:
-        return run(jq.lora.attach(frozen, adapters), tokens)
+    return step
 
-    def step(run: Any, adapters: Any, state: Any, frozen: Any, tokens: jax.Array) -> Any:
-        grads = jax.grad(adapted_loss)(adapters, frozen, tokens, run)
-        updates, state = tx.update(grads, state, adapters)
-        return optax.apply_updates(adapters, updates), state
 
-    adapters = jq.lora.init(jax.random.key(0), params, where=in_layers)
-    state = tx.init(adapters)
-    models = {
-        "LoRA, float32": (plain, params),
-        "QLoRA": (plain, qparams),
-        "QLoRA, int8 compute": (jq.quantized(loss, compute="int8"), qparams),
-        "QLoRA, `low_precision`": (in_8_bits, qparams),
-    }
-    steps, runs, compiling = [], [], []
-    for run, frozen in models.values():
-        start, jitted = time.perf_counter(), jax.jit(functools.partial(step, run))
-        steps.append(jitted.lower(adapters, state, frozen, batches[0]).compile())
-        compiling.append(time.perf_counter() - start)
-        runs.append(functools.partial(steps[-1], adapters, state, frozen, batches[0]))
-    times = median_seconds(runs, ROUNDS)
-    print(
-        f"| A step of {BATCH} x {LENGTH - 1} tokens | Speed | Arguments | Temporaries | Compiling |"
-    )
+def main(prose: Path) -> None:
+    model = jq.llm.load(MODEL)
+    tokens = text.windows(model.tokenizer, prose, LENGTH)[:1].astype(np.int32)
+    with tempfile.TemporaryDirectory() as scratch:
+        models.write_base(model, base := Path(scratch, "base"))
+        steps = {
+            f"{library}, {dtype}": make(base, tokens, dtype)
+            for library, make in {"PEFT": peft_step, "jaxquant": our_step}.items()
+            for dtype in DTYPES
+        }
+        firsts = []
+        for step in steps.values():
+            start = time.perf_counter()
+            firsts.append((step(), time.perf_counter() - start))
+        seconds = median_seconds(list(steps.values()), ROUNDS)
+    print(f"| A step of {LENGTH} tokens | Seconds | Speed | First step | First loss |")
     print("| --- " * 5 + "|")
-    for name, compiled, seconds, wait in zip(models, steps, times, compiling, strict=True):
-        memory = compiled.memory_analysis()
-        speed = f"{seconds:.2f} s" if compiled is steps[0] else f"{times[0] / seconds:.2f}x"
-        sizes = (
-            f"{n / 1e6:.0f} MB |"
-            for n in (memory.argument_size_in_bytes, memory.temp_size_in_bytes)
-        )
-        print(f"| {name} | {speed} |", *sizes, f"{wait:.0f} s |")
-
-    unseen, score = text.windows(tokenizer, held_out)[:HELD_OUT_WINDOWS], jax.jit(adapted_loss)
-
-    def perplexity(adapters: Any) -> float:
-        return np.exp(np.mean([score(adapters, qparams, window[None]) for window in unseen]))
-
-    print(f"\nHeld-out perplexity is {perplexity(adapters):.2f} before training.")
-    for name, compiled in list(zip(models, steps, strict=True))[1::2]:
-        trained = adapters, state
-        for tokens in batches:
-            trained = compiled(*trained, qparams, tokens)
-        print(f"After {STEPS} steps of {name}, it is {perplexity(trained[0]):.2f}.")
+    for name, own, (loss, first) in zip(steps, seconds, firsts, strict=True):
+        speed = min(seconds[: len(DTYPES)]) / own
+        print(f"| {name} | {own:.1f} | {speed:.2f}x | {first:.0f} s | {loss:.4f} |")

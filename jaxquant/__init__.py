@@ -21,6 +21,7 @@ from jaxquant.ops.elementwise import add, multiply
 from jaxquant.ops.matmul import matmul
 from jaxquant.rounding.fake_quantize import fake_quantize
 from jaxquant.rounding.quantize import quantize, zeros_like
+from jaxquant.transform.autocast.function import autocast
 from jaxquant.transform.explain import explain
 from jaxquant.transform.low_precision import low_precision
 from jaxquant.transform.quantized import quantized
@@ -42,6 +43,7 @@ __all__ = [
     "Format",
     "QArray",
     "add",
+    "autocast",
     "brgemm",
     "compare",
     "compress",

@@ -17,11 +17,11 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
-def with_equations(closed: Jaxpr, eqns: list[JaxprEqn]) -> Jaxpr:
-    """The same jaxpr, with its constants, computed by other equations."""
+def replaced(closed: Jaxpr, **parts: Any) -> Jaxpr:
+    """The same jaxpr, with its constants, but with other equations or results."""
     jaxpr, _ = open_jaxpr(closed)
-    replaced = jaxpr.replace(eqns=eqns)
-    return replaced if jaxpr is closed else closed.replace(jaxpr=replaced)
+    new = jaxpr.replace(**parts)
+    return new if jaxpr is closed else closed.replace(jaxpr=new)
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Quantizes, compares and runs model checkpoints, and tunes the kernels for them."""
+"""Quantizes, compares, fine-tunes and runs model checkpoints, and tunes the kernels for them."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxquant.cli import chat, compare, flags, inspect, quantize, run, tune
+from jaxquant.cli import chat, compare, finetune, flags, inspect, quantize, run, tune
 
 # Each module has `add_arguments` and `run`, and its docstring is its help.
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "inspect": inspect,
     "run": run,
     "chat": chat,
+    "finetune": finetune,
     "tune": tune,
 }
 _EXTRAS = ("huggingface_hub", "jinja2", "tokenizers")

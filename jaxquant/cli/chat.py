@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
     files.enter_context(compilation_cache.enabled())
-    chat = jq.llm.load(options.model).chat(system=options.system, **talking.chosen(options))
+    model = jq.llm.load(options.model, adapter=options.adapter)
+    chat = model.chat(system=options.system, **talking.chosen(options))
     if sys.stdin.isatty():
         _talk(chat)
     else:

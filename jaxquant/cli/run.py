@@ -21,7 +21,7 @@ def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
     if options.raw and options.system is not None:
         raise ValueError("--raw uses no chat template, so it has no place for --system.")
     files.enter_context(compilation_cache.enabled())
-    model, chosen = jq.llm.load(options.model), talking.chosen(options)
+    model, chosen = jq.llm.load(options.model, adapter=options.adapter), talking.chosen(options)
     if options.system is not None or (not options.raw and model.is_chat_model):
         if not options.prompt:
             raise ValueError("The prompt is empty; give at least one word.")

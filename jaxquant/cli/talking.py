@@ -12,6 +12,7 @@ from jaxquant.llm.completion import Completion
 
 
 def add_options(add: flags.AddArgument, usual_tokens: str) -> None:
+    add("--adapter", help="a folder of PEFT adapters, such as `finetune` writes")
     add("--system", help="instructions for a chat model, in place of its template's own")
     add("--tokens", type=flags.positive_integer, help=f"the most to write ({usual_tokens})")
     add(

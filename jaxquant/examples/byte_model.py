@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.llm import decoder
@@ -45,4 +46,5 @@ def batches(text: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarra
 def loss(params: decoder.Params, tokens: jax.Array) -> jax.Array:
     """The activations have the dtype of the parameters."""
     architecture = dataclasses.replace(_ARCHITECTURE, dtype=params["model.norm.weight"].dtype)
-    return decoder.loss(architecture, params, tokens)
+    logits = decoder.logits(architecture, params, tokens[:, :-1]).astype(jnp.float32)
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, 1:, None], axis=-1).mean()

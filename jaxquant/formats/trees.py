@@ -75,6 +75,12 @@ def is_variable(node: object) -> bool:
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
+def is_module(node: object) -> bool:
+    """Whether it is one of Flax NNX's objects, which change in place."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Pytree)
+
+
 def register_with_flax(kind: type) -> None:
     """Lets `flax.serialization`, which does not look at pytrees, save and restore a dataclass.
 

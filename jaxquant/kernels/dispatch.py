@@ -37,7 +37,7 @@ class Rule:
     reason: str
     platform: str | None = None
     generations: range | None = None
-    weights: Literal["float", "quantized"] = "quantized"
+    weights: Literal["float", "bfloat16", "quantized"] = "quantized"
     compute: Literal["float", "int8"] | None = None
     size: range | None = None  # The weights in a matrix.
     rows: range | None = None
@@ -51,6 +51,8 @@ _jnp_on_cpu = functools.partial(Rule, "jnp", _CALL_COSTS_MORE, "cpu")
 # The CPU's rules follow from `make bench ARGS="--only sweep"`.
 # fmt: off
 TABLE = (
+    Rule("native", "it uses this CPU's instructions for bfloat16", "cpu", weights="bfloat16",
+         size=range(128 * 128, sys.maxsize)),
     Rule("jnp", "no kernel of ours has been measured to beat XLA's own matmul on float weights",
          weights="float"),
     _jnp_on_cpu(compute="float", size=range(64 * 64 + 1), rows=_ONE_ROW),
@@ -159,6 +161,7 @@ def usual_choice(operands: Operands, product: Product, device: Device) -> tuple[
     x, w = plain_types(operands, product, device)
     # One call serves all the matrices of a routed product, so they count together.
     size = operands.w.size if operands.is_routed else math.prod(w.shape[-2:])
+    kinds = ("quantized",) if is_qarray(w) else ("float", w.dtype.name)
 
     def within(value: int, values: range | None) -> bool:
         return values is None or (not jax.export.is_symbolic_dim(value) and value in values)
@@ -168,7 +171,7 @@ def usual_choice(operands: Operands, product: Product, device: Device) -> tuple[
         for rule in TABLE
         if rule.platform in (None, device.platform)
         and within(device.generation, rule.generations)
-        and rule.weights == ("quantized" if is_qarray(w) else "float")
+        and rule.weights in kinds
         and rule.compute in (None, product.compute or "float")
         and within(size, rule.size)
         and within(x.shape[-2], rule.rows)

@@ -1,7 +1,8 @@
 """The optional C++ back end for x86-64 CPUs with AVX2, and Arm CPUs with dot products."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxquant.formats.qarray import (
     groups_fill_chunks,
 )
 from jaxquant.formats.scales import byte_scale_values
-from jaxquant.formats.trees import Shaped
+from jaxquant.formats.trees import Shape, Shaped
 from jaxquant.formats.trellis import value_table
 from jaxquant.kernels import interface
 from jaxquant.kernels.device import Device
@@ -36,8 +37,20 @@ _LEAST_ROUNDED_ROWS = 32  # With fewer, decoding to bfloat16 costs more than it 
 
 def refusal(x: Shaped, w: Matrices, product: Product, device: Device) -> str | None:
     if not isinstance(w, QArray):
-        return "it takes only quantized weights"
+        return library.load_failure() or _float_refusal(x, w, product)
     return group_refusal(w) or library.load_failure()
+
+
+def _float_refusal(x: Shaped, w: jax.Array, product: Product) -> str | None:
+    if not x.dtype == w.dtype == jnp.bfloat16:
+        return "it takes only quantized weights, or two operands in bfloat16"
+    if product.summed or product.window:
+        return "it takes a float weight only in a plain product"
+    if not library.bfloat16_unit():
+        return "this CPU has no instructions for bfloat16"
+    if jax.export.is_symbolic_dim(x.shape[-2]) or x.shape[-2] < _LEAST_ROUNDED_ROWS:
+        return f"it takes a float weight only with {_LEAST_ROUNDED_ROWS} rows or more"
+    return None
 
 
 def group_refusal(q: QArray) -> str | None:
@@ -80,7 +93,8 @@ def takes_rotation(operands: Operands, product: Product) -> bool:
 def run(operands: Operands, product: Product, device: Device) -> jax.Array:
     """Reads indexed matrices and the patches of an image in place, without copying them."""
     x, q, bias, index, bounds = operands
-    assert isinstance(q, QArray)
+    if not isinstance(q, QArray):
+        return product.finish(_in_bfloat16(x, q, product), bias)
     shape, parts = product.sums_shape(x, q), math.prod(operands.batch_shape)
     matrices = None if index is None else flat_index(index, q)
     bounds = None if bounds is None else flat_bounds(operands).ravel()
@@ -117,11 +131,7 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         int8=is_int8,
         most_swamped=product.second_byte.value,
     )
-    # Under `shard_map` the result varies as x does, which its type must say.
-    result_shape = (parts, math.prod(shape[:-1]) // parts, shape[-1])
-    result = jax.typeof(x).update(shape=result_shape, dtype=np.dtype(np.float32), weak_type=False)
-    y = jax.ffi.ffi_call(library.TARGET, result)(
-        x,
+    y = _call(x, (parts, math.prod(shape[:-1]) // parts, shape[-1]))(
         codes,
         scales,
         *(operand for operand in optional if operand is not None),
@@ -131,6 +141,32 @@ def run(operands: Operands, product: Product, device: Device) -> jax.Array:
         tree=np.array(byte_scale_values(q.format) if has_byte_scales(q.format) else (), np.float32),
     )
     return product.finish(y.reshape(shape), bias)
+
+
+def _in_bfloat16(x: jax.Array, w: jax.Array, product: Product) -> jax.Array:
+    matrices = w.reshape(-1, *w.shape[-2:])
+    rows = x.reshape(len(matrices), -1, x.shape[-1])
+    settings = library.Settings(
+        instructions=library.INSTRUCTIONS.index(library.instructions()),
+        bfloat16_unit=library.bfloat16_unit(),
+        transposed=product.transposed,
+    )
+    absent = np.zeros(0, np.float32)
+    y = _call(rows, (*rows.shape[:2], product.outer(w)))(
+        matrices,
+        absent,
+        settings=np.array(settings, np.int64),
+        table=absent,
+        unit=np.float32(1),
+        tree=absent,
+    )
+    return y.reshape(product.sums_shape(x, w))
+
+
+def _call(x: jax.Array, shape: Shape) -> Callable[..., jax.Array]:
+    """Under `shard_map` the result varies as x does, which its type must say."""
+    result = jax.typeof(x).update(shape=shape, dtype=np.dtype(np.float32), weak_type=False)
+    return functools.partial(jax.ffi.ffi_call(library.TARGET, result), x)
 
 
 def settings_of(q: QArray) -> library.Settings:

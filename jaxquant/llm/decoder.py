@@ -77,18 +77,6 @@ def logits(
     return _unembed(architecture, params, _hidden(architecture, params, tokens, cache, 0)[0])
 
 
-def loss(
-    architecture: Architecture, params: Params, tokens: jax.Array, mask: jax.Array | None = None
-) -> jax.Array:
-    """The mean negative log-likelihood of each token but the first, where `mask` is true."""
-    scores = jax.nn.log_softmax(logits(architecture, params, tokens[:, :-1]).astype(jnp.float32))
-    losses = -jnp.take_along_axis(scores, tokens[:, 1:, None], axis=-1)[..., 0]
-    if mask is None:
-        return losses.mean()
-    counted = mask[:, 1:] != 0
-    return jnp.where(counted, losses, 0).sum() / jnp.maximum(1, counted.sum())
-
-
 def step(
     architecture: Architecture,
     params: Params,
@@ -110,16 +98,10 @@ def _hidden(
     cache: Cache,
     position: jax.Array | int,
 ) -> tuple[jax.Array, Cache]:
-    table = params[
-        architecture.embedding if architecture.embedding in params else architecture.head
-    ]
-    x = jnp.take(table, tokens, axis=0).astype(architecture.dtype) * architecture.embedding_gain
-    positions = position + jnp.arange(tokens.shape[1])
-    ropes = dict.fromkeys(layer.rope for layer in architecture.layers)
-    rotations = {rope: _rotation(rope, positions, cache[0][0].shape[2], x.dtype) for rope in ropes}
-    updated = []
+    x, positions = embed(architecture, params, tokens), position + jnp.arange(tokens.shape[1])
+    rotations, updated = rotations_of(architecture, positions, cache[0][0].shape[2]), []
     for i, (layer, past) in enumerate(zip(architecture.layers, cache, strict=True)):
-        own = _under(f"{architecture.prefix}layers.{i}.", params)
+        own = layer_params(architecture, params, i)
         x, present = _layer(
             architecture, layer.window, own, x, past, positions, rotations[layer.rope]
         )
@@ -127,8 +109,25 @@ def _hidden(
     return x, updated
 
 
+def embed(architecture: Architecture, params: Params, tokens: jax.Array) -> jax.Array:
+    name = architecture.embedding if architecture.embedding in params else architecture.head
+    rows = jnp.take(params[name], tokens, axis=0)
+    return rows.astype(architecture.dtype) * architecture.embedding_gain
+
+
+def layer_params(architecture: Architecture, params: Params, number: int) -> Params:
+    return _under(f"{architecture.prefix}layers.{number}.", params)
+
+
 def _under(prefix: str, params: Params) -> Params:
     return {name.removeprefix(prefix): w for name, w in params.items() if name.startswith(prefix)}
+
+
+def rotations_of(
+    architecture: Architecture, positions: jax.Array, cache_length: int
+) -> dict[Rope, Rotation]:
+    ropes = dict.fromkeys(layer.rope for layer in architecture.layers)
+    return {rope: _rotation(rope, positions, cache_length, architecture.dtype) for rope in ropes}
 
 
 def _rotation(rope: Rope, positions: jax.Array, cache_length: int, dtype: DTypeLike) -> Rotation:
@@ -149,29 +148,51 @@ def _layer(
     positions: jax.Array,
     rotation: Rotation,
 ) -> tuple[jax.Array, LayerCache]:
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        return _rms_norm(architecture, x, params[f"{name}_layernorm.weight"])
+    queries, keys, values = attention_inputs(architecture, params, x, rotation)
+    keys = lax.dynamic_update_slice_in_dim(past[0], keys.mT, positions[0], axis=2)
+    values = lax.dynamic_update_slice_in_dim(past[1], values, positions[0], axis=1)
+    scores = queries @ keys * architecture.score_scale
+    of_queries = jnp.tile(positions, queries.shape[1] // len(positions))
+    is_seen = visible(of_queries, jnp.arange(keys.shape[2]), window)
+    mixed = jax.nn.softmax(jnp.where(is_seen[None], scores, -jnp.inf)) @ values
+    x = add_attention(architecture, params, x, mixed)
+    return add_feed_forward(architecture, params, x), (keys, values)
 
-    def feed_forward(x: jax.Array) -> jax.Array:
-        mlp = _under("mlp.", params)
-        if "gate.weight" in mlp:
-            return _experts(architecture, mlp, x)
-        return _mlp(architecture, functools.partial(_linear, mlp), "gate_up_proj.weight" in mlp, x)
 
-    attended, present = _attention(
-        architecture,
-        window,
-        _under("self_attn.", params),
-        norm("input", x),
-        past,
-        positions,
-        rotation,
-    )
-    if "pre_feedforward_layernorm.weight" in params:  # Gemma also normalizes what it adds.
-        x += norm("post_attention", attended)
-        return x + norm("post_feedforward", feed_forward(norm("pre_feedforward", x))), present
-    x += attended
-    return x + feed_forward(norm("post_attention", x)), present
+def visible(of_queries: jax.Array, of_keys: jax.Array, window: int | None) -> jax.Array:
+    """From their positions, whether each query sees each key."""
+    of_queries, of_keys = of_queries[:, None], of_keys[None, :]
+    is_seen = of_keys <= of_queries
+    return is_seen if window is None else is_seen & (of_keys > of_queries - window)
+
+
+def add_attention(
+    architecture: Architecture, params: Params, x: jax.Array, mixed: jax.Array
+) -> jax.Array:
+    """`mixed` has the values that attention gives, in the shape of the queries."""
+    batch, length, _ = x.shape
+    mixed = mixed.reshape(batch, -1, length, architecture.head_dim).swapaxes(1, 2)
+    y = _linear(params, "self_attn.o_proj", mixed.reshape(batch, length, -1))
+    return x + (_norm(architecture, params, "post_attention", y) if _is_gemma(params) else y)
+
+
+def add_feed_forward(architecture: Architecture, params: Params, x: jax.Array) -> jax.Array:
+    is_gemma, mlp = _is_gemma(params), _under("mlp.", params)
+    y = _norm(architecture, params, "pre_feedforward" if is_gemma else "post_attention", x)
+    if "gate.weight" in mlp:
+        y = _experts(architecture, mlp, y)
+    else:
+        y = _mlp(architecture, functools.partial(_linear, mlp), "gate_up_proj.weight" in mlp, y)
+    return x + (_norm(architecture, params, "post_feedforward", y) if is_gemma else y)
+
+
+def _is_gemma(params: Params) -> bool:
+    """It also normalizes what it adds."""
+    return "pre_feedforward_layernorm.weight" in params
+
+
+def _norm(architecture: Architecture, params: Params, name: str, x: jax.Array) -> jax.Array:
+    return _rms_norm(architecture, x, params[f"{name}_layernorm.weight"])
 
 
 def _linear(params: Params, name: str, x: jax.Array) -> jax.Array:
@@ -226,15 +247,11 @@ def _experts(architecture: Architecture, params: Params, x: jax.Array) -> jax.Ar
     return (y * shares[..., None].astype(y.dtype)).sum(1).reshape(x.shape)
 
 
-def _attention(
-    architecture: Architecture,
-    window: int | None,
-    params: Params,
-    x: jax.Array,
-    past: LayerCache,
-    positions: jax.Array,
-    rotation: Rotation,
-) -> tuple[jax.Array, LayerCache]:
+def attention_inputs(
+    architecture: Architecture, params: Params, x: jax.Array, rotation: Rotation
+) -> tuple[jax.Array, ...]:
+    """The queries, keys and values, as `[batch * kv_heads, heads of each * length, head_dim]`."""
+    x, params = _norm(architecture, params, "input", x), _under("self_attn.", params)
     batch, length, _ = x.shape
     kv_heads, head_dim = architecture.kv_heads, architecture.head_dim
     if "qkv_proj.weight" in params:
@@ -252,18 +269,7 @@ def _attention(
         # Query heads that share a key head are stacked as rows, so the cache is read as it lies.
         return y.swapaxes(1, 2).reshape(batch * kv_heads, -1, head_dim)
 
-    queries, keys, values = map(as_heads, "qkv", projected)
-    keys = lax.dynamic_update_slice_in_dim(past[0], keys.mT, positions[0], axis=2)
-    values = lax.dynamic_update_slice_in_dim(past[1], values, positions[0], axis=1)
-    scores = queries @ keys * architecture.score_scale
-    of_queries = jnp.tile(positions, queries.shape[1] // length)[:, None]
-    of_keys = jnp.arange(keys.shape[2])[None, :]
-    visible = of_keys <= of_queries
-    if window is not None:
-        visible &= of_keys > of_queries - window
-    mixed = jax.nn.softmax(jnp.where(visible[None], scores, -jnp.inf)) @ values
-    mixed = mixed.reshape(batch, -1, length, head_dim).swapaxes(1, 2)
-    return _linear(params, "o_proj", mixed.reshape(batch, length, -1)), (keys, values)
+    return tuple(map(as_heads, "qkv", projected))
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
@@ -281,9 +287,21 @@ def _rms_norm(architecture: Architecture, x: jax.Array, gain: jax.Array) -> jax.
 
 
 def _unembed(architecture: Architecture, params: Params, x: jax.Array) -> jax.Array:
-    table = params[architecture.head if architecture.head in params else architecture.embedding]
-    scores = _product(
-        _rms_norm(architecture, x, params[f"{architecture.prefix}norm.weight"]), table
+    return scores_of(
+        architecture, head_of(architecture, params), last_norm(architecture, params, x)
     )
+
+
+def last_norm(architecture: Architecture, params: Params, x: jax.Array) -> jax.Array:
+    return _rms_norm(architecture, x, params[f"{architecture.prefix}norm.weight"])
+
+
+def head_of(architecture: Architecture, params: Params) -> jax.Array:
+    return params[architecture.head if architecture.head in params else architecture.embedding]
+
+
+def scores_of(architecture: Architecture, head: jax.Array, x: jax.Array) -> jax.Array:
+    """The logits of the tokens whose rows `head` has."""
+    scores = _product(x, head)
     cap = architecture.logit_cap
     return scores if cap is None else cap * jnp.tanh(scores / cap)

@@ -16,15 +16,27 @@ _EXPECTED = 'an object with "text", or with "messages" that each have a "role" a
 def read(path: Path) -> list[Document]:
     """A file of another name is JSON lines too, if its first line is such a record."""
     whole = text.read(path)
-    # Unlike `splitlines`, this does not cut at the separators that JSON allows within a string.
-    lines = [(number, line) for number, line in enumerate(whole.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() not in _JSON_SUFFIXES and not (lines and _is_record(lines[0][1])):
+    first_line = whole.lstrip().partition("\n")[0]
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_record(first_line):
         return [whole]
+    return list(_records(whole, path).values())
+
+
+def read_records(path: Path) -> dict[str, Document]:
+    """Those of JSON lines, each under a name such as "Line 3 of data.jsonl"."""
+    return _records(text.read(path), path)
+
+
+def _records(whole: str, path: Path) -> dict[str, Document]:
     if whole.lstrip().startswith("["):
-        records = enumerate(_parsed(whole, str(path)), 1)
-        return [_document(record, f"Item {number} of {path}") for number, record in records]
-    named = ((f"Line {number} of {path}", line) for number, line in lines)
-    return [_document(_parsed(line, name), name) for name, line in named]
+        items = enumerate(_parsed(whole, str(path)), 1)
+        named = ((f"Item {number} of {path}", item) for number, item in items)
+        return {name: _document(item, name) for name, item in named}
+    # Unlike `splitlines`, this does not cut at the separators that JSON allows within a string.
+    lines = {f"Line {number} of {path}": line for number, line in enumerate(whole.split("\n"), 1)}
+    return {
+        name: _document(_parsed(line, name), name) for name, line in lines.items() if line.strip()
+    }
 
 
 def _is_record(line: str) -> bool:

@@ -12,8 +12,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxquant import lora
+from jaxquant.io.huggingface.peft import load_peft
 from jaxquant.kernels.interface import Compute
-from jaxquant.llm import chat_template, decoder, source, text
+from jaxquant.llm import adapters, chat_template, decoder, loss, source, text
 from jaxquant.llm.chat import Chat
 from jaxquant.llm.chat_template import ChatTemplate
 from jaxquant.llm.completion import Completer, Completion, Options
@@ -86,6 +88,9 @@ class Model:
     ) -> jax.Array:
         """Returns the mean negative log-likelihood of each token but the first, given those before.
 
+        Its gradient takes little memory: it keeps only each layer's input, and never holds all the
+        logits or all of attention's scores.
+
         Args:
           params: as in `logits`.
           tokens: as in `logits`.
@@ -101,7 +106,7 @@ class Model:
         counted = None if mask is None else _as_array(mask)
         if counted is not None and counted.shape != tokens.shape:
             raise ValueError(f"mask has shape {counted.shape}, but tokens has {tokens.shape}.")
-        return self._bound(decoder.loss, params)(params, tokens, counted)
+        return self._bound(loss.mean, params)(params, tokens, counted)
 
     def generate(
         self,
@@ -224,12 +229,15 @@ class Model:
             raise ValueError(f"There is a token {unknown[0]}, but the model has 0 to {size - 1}.")
 
 
-def load(model: str | os.PathLike[str]) -> Model:
+def load(model: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None) -> Model:
     """Opens a language model, float or quantized. docs/llm.md lists the architectures.
 
     Args:
       model: a folder in Hugging Face's layout, a GGUF file, or a name on the Hugging Face hub. For
-        one GGUF file of a repository, write `"owner/name/file.gguf"`.
+        one GGUF file of a repository, write `"owner/name/file.gguf"`. A folder that holds only PEFT
+        adapters opens the base that it names.
+      adapter: a folder or a hub name of PEFT adapters, which are attached to the weights. Those
+        from `jaxquant finetune` get the base that they were trained on, and refuse another model.
 
     Example:
       >>> model = jq.llm.load("tiny-llama")
@@ -238,8 +246,15 @@ def load(model: str | os.PathLike[str]) -> Model:
       >>> model.logits(qparams, tokens).shape
       (1, 5, 32)
     """
+    found = adapters.locate(
+        source.locate(model), None if adapter is None else source.locate(adapter)
+    )
     with contextlib.ExitStack() as files:
-        return from_checkpoint(source.open_checkpoint(source.locate(model), files))
+        base = from_checkpoint(source.open_checkpoint(found.base, files))
+    if found.adapters is None:
+        return base
+    params = lora.attach(base.params, load_peft(found.adapters, like=base.params))
+    return dataclasses.replace(base, params=params)
 
 
 def from_checkpoint(checkpoint: source.Checkpoint) -> Model:

@@ -60,14 +60,15 @@ void DecodeRounded(Strips& strip, int64_t first, int64_t count, float* out) {
   }
 }
 
-template <class Strips>
-void RoundedGemmTask(const Problem& p, const Kernel<kChunk>& kernel, const RoundedRows& x,
+// `decoder` is what the strips need beside the weights.
+template <class Strips, class Decoder>
+void RoundedGemmTask(const Problem& p, const Decoder& decoder, const RoundedRows& x,
                      const Segment& block, int64_t column, int64_t columns) {
   const int64_t rows = RoundUp(block.rows, kTileSide), inner = RoundUp(p.inner(), kChunk);
   std::vector<std::unique_ptr<Strips>> strips;
   for (int64_t c = 0; c < columns; c += kStripColumns) {
     const int64_t count = std::min(kStripColumns, columns - c);
-    strips.push_back(std::make_unique<Strips>(p.w, kernel, block.matrix, column + c, count));
+    strips.push_back(std::make_unique<Strips>(p.w, decoder, block.matrix, column + c, count));
   }
   const Scratch<float> sums(strips.size() * rows * kStripColumns);
   const Scratch<float> weights(kRoundedBlock / 2 * kStripColumns);
@@ -84,8 +85,8 @@ void RoundedGemmTask(const Problem& p, const Kernel<kChunk>& kernel, const Round
   }
 }
 
-template <class Strips>
-__attribute__((noinline)) void RoundedGemm(const Problem& p, const Kernel<kChunk>& kernel,
+template <class Strips, class Decoder>
+__attribute__((noinline)) void RoundedGemm(const Problem& p, const Decoder& decoder,
                                            const Workers& workers) {
   // Tiles multiply so fast that decoding must be spread over more rows. Their CPUs have a large L2.
   const int64_t most_rows = p.unit == Bfloat16Unit::kDots ? 256 : 512, most_columns = 256;
@@ -96,7 +97,7 @@ __attribute__((noinline)) void RoundedGemm(const Problem& p, const Kernel<kChunk
     return ParallelFor(workers, count, kLeave, [&](int64_t task) {
       const RoundedRows x(p, blocks[task].first, blocks[task].rows, Workers{1, {}});
       for (int64_t column = 0; column < p.outer(); column += most_columns) {
-        RoundedGemmTask<Strips>(p, kernel, x, blocks[task], column,
+        RoundedGemmTask<Strips>(p, decoder, x, blocks[task], column,
                                 std::min(most_columns, p.outer() - column));
       }
     });
@@ -104,7 +105,7 @@ __attribute__((noinline)) void RoundedGemm(const Problem& p, const Kernel<kChunk
   const RoundedRows x(p, 0, p.rows, workers);
   ForEachTask(p, blocks, most_columns, workers,
               [&](const Segment& block, auto column, auto columns) {
-                RoundedGemmTask<Strips>(p, kernel, x, block, column, columns);
+                RoundedGemmTask<Strips>(p, decoder, x, block, column, columns);
               });
 }
 

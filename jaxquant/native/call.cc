@@ -115,6 +115,16 @@ void ReadBlocks(const ffi::AnyBuffer& block_scales, const ffi::AnyBuffer& centre
   w.centre = static_cast<const float*>(centre.untyped_data());
 }
 
+Weights ReadBfloat16(const ffi::AnyBuffer& values, int64_t channels, int64_t depth) {
+  Weights w{};
+  w.matrices = values.dimensions().size() ? values.dimensions()[0] : 0;
+  w.interleaved = 1, w.channels = channels, w.depth = depth, w.bits = 16;
+  Require(HasShape(values, {w.matrices, channels, depth}),
+          "the shape of the weights does not match x and the result");
+  w.codes = static_cast<const uint8_t*>(values.untyped_data());
+  return w;
+}
+
 // The buffers keep the shapes of a plain stack.
 void ReadInterleaving(int64_t count, Weights& w) {
   Require(count > 0 && w.matrices % count == 0, "interleaved matrices must divide the stack");
@@ -193,8 +203,10 @@ Problem ReadProblem(const Call& call) {
   p.most_swamped = std::clamp<int64_t>(call.settings.most_swamped, 0, 16);
   p.x = AsValues(call.x);
   p.y = call.y.typed_data();
-  p.w = p.transposed ? ReadWeights(call.w, call.settings, inner, out[2])
-                     : ReadWeights(call.w, call.settings, out[2], inner);
+  const int64_t channels = p.transposed ? inner : out[2], depth = p.transposed ? out[2] : inner;
+  p.w = call.w.codes.element_type() == ffi::BF16
+            ? ReadBfloat16(call.w.codes, channels, depth)
+            : ReadWeights(call.w, call.settings, channels, depth);
   ReadRotation(call.input_scales, p);
   ReadRouting(call.index, call.bounds, in[0], p);
   return p;
@@ -233,6 +245,8 @@ void Run(const Call& call, const Workers& workers) {
 #endif
   Problem p = ReadProblem(call);
   p.unit = machine.unit;
+  Require(!p.w.is_bfloat16() || p.unit != Bfloat16Unit::kNone,
+          "bfloat16 weights need a bfloat16 unit; compile the program on this CPU");
   SumSegments(p, [&](const Problem& part) { matmul(part, workers); });
 }
 

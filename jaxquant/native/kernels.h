@@ -18,6 +18,7 @@ JQ_BEGIN(JQ_FEATURES)
 #include "strips.h"
 #include "tile.h"
 #include "gemm.h"
+#include "bfloat16_strips.h"
 #include "bfloat16_gemm.h"
 #include "kernel_of.h"
 
@@ -109,6 +110,11 @@ inline void RunTable(const Problem& p, const Workers& workers) {
 JQ_END
 
 void jaxquant::JQ_ISA::Matmul(const Problem& p, const Workers& workers) {
+#if defined(JQ_FLOATS_FROM)
+  if (p.w.is_bfloat16()) return JQ_FLOATS_FROM::Matmul(p, workers);
+#elif defined(__x86_64__)
+  if (p.w.is_bfloat16()) return RoundedGemm<Bfloat16Strips>(p, p.transposed, workers);
+#endif
   if (p.w.is_trellis) return RunTrellis(p, workers);
   if (p.w.table) return RunTable(p, workers);
   if (p.w.exponent_bits == 4) return RunInFloats<Float8Codes<4>>(p, workers);

@@ -64,6 +64,8 @@ struct Weights {
   // is [stack, channels, blocks, 1 or 2]. See formats/block_scales.py.
   int scale_bits;
 
+  // Then `codes` has the values, with no padding, and only the sizes above apply.
+  bool is_bfloat16() const { return bits == 16; }
   bool has_offsets() const { return offsets.type != Type::kAbsent; }
   bool has_zero_points() const { return offsets.type == Type::kByte && !scale_bits; }
   int64_t blocks() const { return CeilDiv(groups, block); }  // In one channel, under scale_bits.

@@ -21,6 +21,7 @@ from jaxquant.kernels.routing import rows_in_groups
 from jaxquant.ops import rounded_product
 from jaxquant.ops.product import product_p
 from jaxquant.ops.rounded_product import Bounds, Recipe
+from jaxquant.ops.spec import OWN_PRECISION
 
 # From a weight as the caller holds it to `[*batch, outer, inner]`.
 ToMatrices = Callable[[Any], jax.Array]
@@ -34,7 +35,8 @@ def multiply(
     """The float32 product of `x` and `matrices(w)`, with each pass rounded as `recipe` says."""
     # A cotangent must vary under `shard_map` as its primal does.
     x, w = vary((x, w), varying_axes((x, w, bounds)))
-    return checkpoint_name(_multiply(x, w, bounds, matrices, recipe, x.dtype), _MARK)
+    with jax.named_scope(OWN_PRECISION):
+        return checkpoint_name(_multiply(x, w, bounds, matrices, recipe, x.dtype), _MARK)
 
 
 def is_rounded_product(eqn: JaxprEqn) -> bool:
@@ -145,5 +147,6 @@ def with_frozen_weight(
         return g, dx.astype(dtype), None  # The scales get their gradient through `y`.
 
     attach.defvjp(lambda y, x, q: (_keeping_its_rule(attach)(y, x, q), q), backward)
-    y = run(lax.stop_gradient(x))
-    return checkpoint_name(attach(y, vary(x, varying_axes(y)), q), _MARK)
+    with jax.named_scope(OWN_PRECISION):
+        y = run(lax.stop_gradient(x))
+        return checkpoint_name(attach(y, vary(x, varying_axes(y)), q), _MARK)

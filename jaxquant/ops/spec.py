@@ -17,6 +17,9 @@ from jaxquant.kernels.interface import Compute, Epilogue, Product
 
 Precision = Literal["int8", "fp8"] | None
 
+# A `jax.named_scope` for products whose precision has been chosen, which `autocast` leaves alone.
+OWN_PRECISION = "jaxquant.own_precision"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec(Product):

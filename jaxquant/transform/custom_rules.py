@@ -37,11 +37,11 @@ def _custom_derivative(evaluate: Evaluate, eqn: JaxprEqn, args: list[Any]) -> li
         (values,) = bind(eqn, _floats(eqn, args))
         return [args[-1].fake_quantized(values, fmt)]
     if eqn.primitive.name == "custom_jvp_call" and all(map(has_linear_products, args)):
-        return _with_forward_rule(evaluate, eqn, args)
-    return _with_reverse_rule(evaluate, eqn, args)
+        return with_forward_rule(evaluate, eqn, args)
+    return with_reverse_rule(evaluate, eqn, args)
 
 
-def _with_forward_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> list[Any]:
+def with_forward_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> list[Any]:
     avals = [var.aval for var in eqn.invars]
 
     @jax.custom_jvp
@@ -79,7 +79,7 @@ def _tangent_of_values(value: Value, tangent: PyTree) -> jax.Array | None:
     return jax.jvp(values, ({i: leaves[i] for i in nonzero},), (nonzero,))[1]
 
 
-def _with_reverse_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> list[Any]:
+def with_reverse_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> list[Any]:
     avals = [var.aval for var in eqn.invars]
 
     def differentiate(args: list[Any], inputs: Sequence[int], cotangents: dict[int, Any]) -> Any:

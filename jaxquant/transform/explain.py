@@ -10,26 +10,35 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.compat import open_jaxpr
 from jaxquant.formats.qarray import QArray
 from jaxquant.formats.trees import path_name
 from jaxquant.kernels.dispatch import Description
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops import explain as one_product
 from jaxquant.ops import rounded_product
-from jaxquant.ops.product import kernel_types, operands_of, product_p
+from jaxquant.ops.product import operands_of, product_p
 from jaxquant.ops.spec import Options, checked_options
+from jaxquant.transform import multiply_adds
 from jaxquant.transform.attention import fused
 from jaxquant.transform.attention.rewrite import unfused_in
-from jaxquant.transform.jaxprs import ATTENTION, equations, inner_jaxprs
+from jaxquant.transform.autocast import report
+from jaxquant.transform.autocast.function import Autocast, autocast
+from jaxquant.transform.jaxprs import ATTENTION, equations
 from jaxquant.transform.low_precision import LowPrecision
-from jaxquant.transform.quantized import checked_argnums, interpret
+from jaxquant.transform.quantized import checked_argnums, interpret, quantized
 from jaxquant.transform.tables import fold, table
-from jaxquant.transform.tracing import array_paths, is_quantized, split_arrays, trace
+from jaxquant.transform.tracing import (
+    array_paths,
+    is_in_params,
+    is_quantized,
+    split_arrays,
+    stands_for_array,
+    trace,
+    trace_with_updates,
+)
 from jaxquant.transform.weight import ATTEND, LOOKUP, MARK, REWRITE, ROUNDED, UNFUSED, WRITE
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-_OUR_OWN = ("_quantize", "_dequantize")  # The products in these are rotations, and not the model's.
 _PACKED_USES = {
     ATTEND: "fused attention, which reads it packed",
     LOOKUP: "lookup, which decodes only the rows that it takes",
@@ -73,6 +82,7 @@ def explain(
     multiply-adds that run on kernels, counting a `while` loop's body once.
 
     If `fn` is from `low_precision`, its own options count, and the last line gives its precisions.
+    If it is from `autocast`, each product has a line with its dtype, and the reason for float32.
 
     `explain(x, q)` does the same for `matmul(x, q)` alone, or for `dense` if `q` is a float array.
 
@@ -92,9 +102,12 @@ def explain(
       up    64x64  jnp (fused GEMV, float compute), because it was asked for by name
       50.0% of the 8,192 multiply-adds run on kernels. The rest are float products.
     """
+    if isinstance(x, Autocast):
+        options = {"compute": compute, "backend": backend, "state_argnums": state_argnums}
+        return _explain_autocast(x, q, args, options)
     if callable(x):
-        options = checked_options(compute, backend)
-        return _explain_function(x, q, args, options, checked_argnums(state_argnums))
+        checked = checked_options(compute, backend)
+        return _explain_function(x, q, args, checked, checked_argnums(state_argnums))
     if state_argnums != ():
         raise TypeError(f"state_argnums needs a function, but got a {type(x).__name__}.")
     if args:
@@ -103,6 +116,28 @@ def explain(
             f"{type(x).__name__} and {1 + len(args)} more arguments."
         )
     return one_product.explain(x, q, compute=compute, backend=backend)
+
+
+def _explain_autocast(
+    fn: Autocast, params: Any, args: Sequence[Any], options: dict[str, Any]
+) -> str:
+    inner, before = fn.fn, ""
+    has_codes = any(map(stands_for_array, split_arrays((params, *args))[0]))
+    if has_codes or isinstance(inner, LowPrecision):
+        before = f"{explain(inner, params, *args, **options)}\n\n"
+    if has_codes and not isinstance(inner, LowPrecision):
+        inner = quantized(inner, **options)
+    cast = autocast(inner, fn.dtype)
+    traced = trace_with_updates(cast, (params, *args), {}, "autocast", opens_qarrays=True)
+    # Each leaf of a `QArray` goes by the name of the whole.
+    whole = array_paths({"args": (params,)})
+    names = [
+        next(path_name(own[2:]) or "params" for own in whole if path[: len(own)] == own)
+        if is_in_params(path)
+        else None
+        for path in traced.paths
+    ]
+    return before + report.describe(traced.jaxpr, names, fn.dtype)
 
 
 def _explain_function(
@@ -138,7 +173,11 @@ def _explain_function(
         shape, use = kinds[members[0]]
         rows.append((path, "x".join(map(str, shape)), _in_words(use, rounding)))
     rows += [] if rounding else _attention_rows(traced.jaxpr, jaxpr, options)
-    summary = _precisions(rounding) if rounding else _summary(*_multiply_adds(jaxpr))
+    summary = (
+        _precisions(rounding)
+        if rounding
+        else _summary(*multiply_adds.count(jaxpr, _runs_on_kernel))
+    )
     return f"{table(rows)}\n{summary}" if rows else summary
 
 
@@ -219,43 +258,10 @@ def _use_in(eqn: JaxprEqn, arrays: Sequence[Any]) -> tuple[int, _Use] | None:
     return int(label), _MarkedUse(operation)
 
 
-def _multiply_adds(jaxpr: Any) -> tuple[int, int]:
-    """Those that run on kernels, and all of them."""
-    on_kernels = total = 0
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
-        if eqn.primitive.name == "jit" and eqn.params["name"] in _OUR_OWN:
-            continue
-        counts = list(map(_multiply_adds, inner_jaxprs(eqn))) or [_own_multiply_adds(eqn)]
-        if eqn.primitive.name == "cond":
-            counts = [max(counts, key=lambda count: count[1])]
-        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        if eqn.primitive.name == "shard_map":
-            repeats = math.prod(
-                eqn.params["mesh"].shape[a] for a in eqn.params["newly_manual_axes"]
-            )
-        on_kernels += repeats * sum(count[0] for count in counts)
-        total += repeats * sum(count[1] for count in counts)
-    return on_kernels, total
-
-
-def _own_multiply_adds(eqn: JaxprEqn) -> tuple[int, int]:
+def _runs_on_kernel(eqn: JaxprEqn) -> bool:
     if eqn.primitive is product_p:
-        spec, types = eqn.params["spec"], kernel_types(operands_of(eqn), eqn.params["spec"])
-        count = math.prod(spec.rows_shape(types.x)) * spec.outer(types.w)
-        return count * isinstance(types.w, QArray), count
-    if eqn.primitive.name == ATTENTION:
-        return (count := fused.multiply_adds(eqn)), count
-    if eqn.primitive.name not in _PRODUCTS:
-        return 0, 0
-    avals: list[Any] = [var.aval for var in (eqn.invars[1], *eqn.outvars)]
-    right, result = avals
-    if eqn.primitive.name == "conv_general_dilated":
-        contracted = eqn.params["dimension_numbers"].rhs_spec[1:]
-    elif eqn.primitive.name == "dot_general":
-        contracted = eqn.params["dimension_numbers"][0][1]
-    else:
-        contracted = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1]
-    return 0, result.size * math.prod(right.shape[axis] for axis in contracted)
+        return isinstance(operands_of(eqn).w, QArray)
+    return eqn.primitive.name == ATTENTION
 
 
 def _summary(on_kernels: int, total: int) -> str:

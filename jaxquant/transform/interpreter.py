@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxquant.compat import open_jaxpr
 from jaxquant.transform import custom_rules, eager, nested, rules, writes
 from jaxquant.transform.attention import fused
-from jaxquant.transform.jaxprs import ATTENTION, Atom, bind, last_uses
+from jaxquant.transform.jaxprs import ATTENTION, bind, run_equations
 from jaxquant.transform.state import is_state
 from jaxquant.transform.weight import Value, Weight, values_of
 from jaxquant.transform.writes import VaryingAxes
@@ -26,25 +25,13 @@ def evaluate(closed: Jaxpr, args: Sequence[Value], varying: Sequence[set[int]] =
     """
     jaxpr, consts = open_jaxpr(closed)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-    last_use = last_uses(jaxpr)
     varying_axes = VaryingAxes(jaxpr, varying) if any(map(is_state, args)) else None
 
-    def read(atom: Atom) -> Value:
-        return atom.val if isinstance(atom, Literal) else env[atom]
+    def run(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        selected = varying_axes and _select_from_state(eqn, operands, varying_axes)
+        return selected or _run(eqn, operands)
 
-    for i, eqn in enumerate(jaxpr.eqns):
-        # Errors and profiles then point to the user's code, and not to this loop.
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with context, eqn.ctx.manager:
-            operands = [read(atom) for atom in eqn.invars]
-            selected = varying_axes and _select_from_state(eqn, operands, varying_axes)
-            results = selected or _run(eqn, operands)
-        env.update(zip(eqn.outvars, results, strict=True))
-        for var in eqn.invars:  # Outside `jit`, this frees the arrays.
-            if not isinstance(var, Literal) and last_use[var] == i:
-                env.pop(var, None)
-    return [read(atom) for atom in jaxpr.outvars]
+    return run_equations(jaxpr.eqns, env, jaxpr.outvars, run)
 
 
 def _select_from_state(

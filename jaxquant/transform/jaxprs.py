@@ -1,10 +1,11 @@
 """Tools for reading a jaxpr, and `propagate`, a dataflow analysis through its control flow."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxquant.compat import open_jaxpr, scan_counts
@@ -15,6 +16,7 @@ Tags: TypeAlias = frozenset[Any]
 # From the tags of an equation's operands to those that all its results get. For a `cond` it is
 # called once for each result, with the tags that each branch gives that result.
 Step = Callable[[JaxprEqn, list[Tags]], Tags]
+Run = Callable[[JaxprEqn, list[Any]], list[Any]]
 
 # These compute nothing: each value of a result is a value of an operand.
 MERGES = ("dynamic_update_slice", "scatter", "concatenate", "stack", "pad", "select_n", "cond")
@@ -38,10 +40,49 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def run_equations(
+    eqns: Sequence[JaxprEqn], env: dict[Var, Any], results: Sequence[Atom], run: Run
+) -> list[Any]:
+    """Calls `run` on each equation and its operands. `env` has the values that they start from."""
+    last_use = _last_uses(eqns, results)
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for i, eqn in enumerate(eqns):
+        # Errors and profiles then point to the user's code, and not to this loop.
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with context, eqn.ctx.manager:
+            found = run(eqn, list(map(read, eqn.invars)))
+        env.update(zip(eqn.outvars, found, strict=True))
+        for var in variables(eqn.invars):  # Outside `jit`, this frees the arrays.
+            if last_use[var] == i:
+                del env[var]
+    return list(map(read, results))
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
 def last_uses(jaxpr: Jaxpr) -> dict[Var, int]:
     """The last equation that reads each variable, after which its value can be freed."""
-    users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    return {v: i for i, used in enumerate(users) for v in used if not isinstance(v, Literal)}
+    return _last_uses(jaxpr.eqns, jaxpr.outvars)
+
+
+def _last_uses(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> dict[Var, int]:
+    users = [*(eqn.invars for eqn in eqns), results]
+    return {var: i for i, used in enumerate(users) for var in variables(used)}
+
+
+def live_equations(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
+    needed, kept = set(variables(results)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or needed.intersection(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:

@@ -17,12 +17,13 @@ from jaxquant.kernels.window import Window
 from jaxquant.ops import eight_bit
 from jaxquant.ops.rounded_product import Recipe
 from jaxquant.ops.spec import Contraction, Precision, check_options, checked_options
+from jaxquant.transform.autocast.function import Autocast, autocast
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.dot import Dot, from_end
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.jaxprs import equations
-from jaxquant.transform.quantized import as_operand, check_no_lost_updates
-from jaxquant.transform.tracing import Traced, is_in_params, stands_for_array, trace
+from jaxquant.transform.quantized import as_operand
+from jaxquant.transform.tracing import Traced, is_in_params, stands_for_array, trace_with_updates
 from jaxquant.transform.weight import ROUNDED, FloatWeight, Multiplier, Weight, values_of
 
 
@@ -66,6 +67,11 @@ def low_precision(
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of (path, leaf), not {type(where).__name__}.")
     check_options(None, backend)
+    if isinstance(fn, Autocast):  # It then gets the products that are left in floats.
+        inner = low_precision(
+            fn.fn, forward=forward, backward=backward, where=where, backend=backend
+        )
+        return autocast(inner, fn.dtype)
     wrapped = LowPrecision(fn, forward, backward, where, backend)
     # Copying `__dict__` would expose a jitted function's `lower`, which rounds nothing.
     return functools.update_wrapper(wrapped, fn, updated=())
@@ -84,8 +90,7 @@ class LowPrecision:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not args:
             raise TypeError("The weights must be the first positional argument.")
-        traced = trace(self.fn, args, kwargs)
-        check_no_lost_updates(traced, "low_precision")
+        traced = trace_with_updates(self.fn, args, kwargs, "low_precision")
         # The program is traced before it runs, to see whether any product is rounded.
         program = jax.make_jaxpr(functools.partial(self.interpret, traced))(traced.arrays)
         if not any(map(eight_bit.is_rounded_product, equations(program))):

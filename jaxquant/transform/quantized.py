@@ -11,17 +11,19 @@ from jax.tree_util import DictKey, SequenceKey
 from jaxquant.formats.dequantize import dequantize
 from jaxquant.formats.format import element_of, is_integer
 from jaxquant.formats.qarray import is_qarray
+from jaxquant.formats.trees import Path
 from jaxquant.kernels.interface import Compute
 from jaxquant.ops.spec import Options, check_options, checked_options
 from jaxquant.transform.adapted import Adapted, AdaptedWeight
 from jaxquant.transform.attention.rewrite import with_fused_attention
+from jaxquant.transform.autocast.function import Autocast, autocast
 from jaxquant.transform.axes import AxisMap
 from jaxquant.transform.interpreter import evaluate
 from jaxquant.transform.lineage import lineage_of
 from jaxquant.transform.packed import PackedWeight
 from jaxquant.transform.results import OldState, as_arrays
 from jaxquant.transform.state import StateWeight
-from jaxquant.transform.tracing import Traced, is_quantized, stands_for_array, trace
+from jaxquant.transform.tracing import Traced, is_quantized, stands_for_array, trace_with_updates
 
 
 def quantized(
@@ -59,13 +61,16 @@ def quantized(
         raise TypeError(f"fn must be a function, not {type(fn).__name__}.")
     check_options(compute, backend)
     argnums = checked_argnums(state_argnums)
+    if isinstance(fn, Autocast):  # Its checkpoints would hide attention, and scale a packed weight.
+        inner = quantized(fn.fn, compute=compute, backend=backend, state_argnums=argnums)
+        return autocast(inner, fn.dtype)
 
     # Copying `__dict__` would expose a jitted function's `lower`, which knows no QArray.
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         options = checked_options(compute, backend)
-        traced = trace(fn, args, kwargs)
-        check_no_lost_updates(traced, "quantized")
+        state = _paths_of_state(argnums, len(args))
+        traced = trace_with_updates(fn, args, kwargs, "quantized", state=state)
         if compute and not any(map(is_quantized, traced.arrays)):
             warnings.warn(
                 "compute='int8' does nothing here, since no argument holds a QArray. Pass what "
@@ -77,20 +82,20 @@ def quantized(
     return run
 
 
-def check_no_lost_updates(traced: Traced, caller: str) -> None:
-    if lost := traced.lost_updates():
-        raise ValueError(
-            f"The function changed its argument at {lost[0]!r}, and `{caller}` "
-            "would lose that change. Return the new value instead; for Flax NNX, pass the "
-            "state from `nnx.split`, call `nnx.merge` inside, and return `nnx.state(...)`."
-        )
-
-
 def checked_argnums(value: Any) -> tuple[int, ...]:
     given = tuple(value) if isinstance(value, Sequence) else (value,)
     if not all(map(is_integer, given)):
         raise TypeError(f"state_argnums={value!r} is not allowed; use an integer or a tuple.")
     return given
+
+
+def _paths_of_state(state_argnums: Sequence[int], count: int) -> set[Path]:
+    if not all(-count <= argnum < count for argnum in state_argnums):
+        raise ValueError(
+            f"state_argnums={state_argnums} is out of range for a call with {count} positional "
+            "arguments. Pass the state by position."
+        )
+    return {(DictKey("args"), SequenceKey(argnum % count)) for argnum in state_argnums}
 
 
 def interpret(
@@ -102,12 +107,7 @@ def interpret(
     is_labelled: bool = False,
 ) -> list[Any]:
     """The arrays of the result. The function was traced with `count` positional arguments."""
-    if not all(-count <= argnum < count for argnum in state_argnums):
-        raise ValueError(
-            f"state_argnums={state_argnums} is out of range for a call with {count} positional "
-            "arguments. Pass the state by position."
-        )
-    places = {(DictKey("args"), SequenceKey(argnum % count)) for argnum in state_argnums}
+    places = _paths_of_state(state_argnums, count)
     state = {
         i: OldState(path[2:], as_operand(array, options, True, str(i) if is_labelled else None))
         for i, (path, array) in enumerate(zip(traced.paths, arrays, strict=True))

@@ -1,25 +1,23 @@
-"""Traces a function on the arrays among its arguments, and hands it everything else as it is.
-
-It also finds the arguments that the function changes in place, as a Flax NNX module changes itself.
-"""
+"""Traces a function on the arrays among its arguments, and hands it everything else as it is."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr
 from jax.tree_util import DictKey, SequenceKey
 
-from jaxquant.compat import open_jaxpr
+from jaxquant.compat import open_jaxpr, replaced
 from jaxquant.formats.mesh import float_type
 from jaxquant.formats.qarray import QArray, is_qarray
 from jaxquant.formats.trees import Path, PyTree, flatten, path_name
 from jaxquant.formats.validate import validate
+from jaxquant.transform import updates
 from jaxquant.transform.adapted import Adapted
-from jaxquant.transform.jaxprs import Atom
+
+IsLeaf = Callable[[Any], bool]
 
 
 def stands_for_array(value: Any) -> bool:
@@ -36,14 +34,16 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | QArray | Adapted | jax.ShapeDtypeStruct | jax.Ref)
 
 
-def array_paths(tree: PyTree) -> list[Path]:
+def array_paths(tree: PyTree, is_leaf: IsLeaf = stands_for_array) -> list[Path]:
     """The paths of the arrays that `split_arrays` gives."""
-    return [path for path, leaf in flatten(tree, stands_for_array)[0] if is_array(leaf)]
+    return [path for path, leaf in flatten(tree, is_leaf)[0] if is_array(leaf)]
 
 
-def split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Any], Any]]:
+def split_arrays(
+    tree: PyTree, is_leaf: IsLeaf = stands_for_array
+) -> tuple[list[Any], Callable[[Any], Any]]:
     """The arrays of a tree, and a function that rebuilds the tree around other arrays."""
-    named, unflatten = flatten(tree, stands_for_array)
+    named, unflatten = flatten(tree, is_leaf)
     leaves = [leaf for _, leaf in named]
     count = len(leaves)
     others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
@@ -64,31 +64,6 @@ class Traced:
     paths: list[Path]  # The path of each of those, which starts with "args" or "kwargs".
     result_paths: list[Path]
     rebuild_result: Callable[[Any], Any]
-    # Gives the paths of arguments that the function changed and did not return.
-    lost_updates: Callable[[], list[str]]
-
-
-def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    arguments = {"args": args, "kwargs": kwargs}
-    arrays, rebuild = split_arrays(arguments)
-    bases: list[Any] = [a.base if isinstance(a, Adapted) else a for a in arrays]
-    for q in filter(is_qarray, bases):
-        validate(q)
-    found: dict[str, Any] = {}
-
-    def on_arrays(*tracers: Any) -> list[Any]:
-        call = rebuild(tracers)
-        result = fn(*call["args"], **call["kwargs"])
-        results, found["rebuild_result"] = split_arrays(result)
-        found["paths"] = array_paths(result)
-        found["replaced"] = _replaced_paths(call, tracers, results)
-        return results
-
-    types = [float_type(a) if is_qarray(a) else a for a in bases]
-    jaxpr = jax.make_jaxpr(on_arrays)(*types)
-    lost_updates = functools.partial(_lost_updates, fn, rebuild, types, found["replaced"])
-    paths = array_paths(arguments)
-    return Traced(jaxpr, arrays, paths, found["paths"], found["rebuild_result"], lost_updates)
 
 
 def is_in_params(path: Path) -> bool:
@@ -96,45 +71,112 @@ def is_in_params(path: Path) -> bool:
     return path[:2] == (DictKey("args"), SequenceKey(0))
 
 
-def _replaced_paths(call: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Path]:
-    """The paths of the arrays that the function put into its arguments, and did not return."""
-    kept = set(map(id, (*inputs, *results)))
-    return [
-        path
-        for path, leaf in jax.tree.leaves_with_path(call)
-        if isinstance(leaf, jax.core.Tracer) and id(leaf) not in kept
-    ]
+class _Change(NamedTuple):
+    """A variable or a leaf of the arguments that the function has replaced."""
+
+    path: Path
+    inputs: list[int | None]  # Which arguments of the jaxpr its arrays were.
+    outputs: list[int]  # Which of the jaxpr's results they are now.
+    rebuild: Callable[[Any], Any]
 
 
-def _lost_updates(
-    fn: Callable[..., Any], rebuild: Callable[[Any], Any], types: Sequence[Any], paths: list[Path]
-) -> list[str]:
-    """Those of `paths` whose values change. `nnx.jit` and `nnx.remat` replace the others too."""
-    if not paths:
-        return []
-
-    def before_and_after(*inputs: Any) -> list[Any]:
-        call = rebuild(inputs)
-        before = dict(jax.tree.leaves_with_path(call))
-        fn(*call["args"], **call["kwargs"])
-        after = dict(jax.tree.leaves_with_path(call))
-        return [(before.get(path, 0), after[path]) for path in paths]
-
-    sources = _forwarded_inputs(jax.make_jaxpr(before_and_after)(*types))
-    pairs = zip(paths, sources[::2], sources[1::2], strict=True)
-    return [path_name(path) for path, before, after in pairs if before is None or before != after]
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    """What the function changes in its arguments is dropped."""
+    traced, count, _ = _trace(fn, {"args": args, "kwargs": kwargs}, stands_for_array)
+    return _with_results(traced, range(count))
 
 
-def _forwarded_inputs(closed: Jaxpr) -> list[int | None]:
-    """For each result of a jaxpr, the input that it only passes on, if any."""
-    jaxpr, _ = open_jaxpr(closed)
-    known: dict[Any, int | None] = {var: i for i, var in enumerate(jaxpr.invars)}
+def trace_with_updates(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    caller: str,
+    *,
+    opens_qarrays: bool = False,
+    state: Container[Path] = (),
+) -> Traced:
+    """Its `rebuild_result` also changes the Flax NNX modules among the arguments, as `fn` does.
 
-    def source(atom: Atom) -> int | None:
-        return None if isinstance(atom, Literal) else known.get(atom)
+    With `opens_qarrays`, the function gets a `QArray` as it is, and not a float array in its place.
+    `state` has the paths of the arguments whose `QArray`s may change.
+    """
+    arguments = {"args": args, "kwargs": kwargs}
+    is_leaf = (lambda _: False) if opens_qarrays else stands_for_array
+    traced, count, changes = _trace(fn, arguments, is_leaf)
+    # `nnx.jit` and `nnx.remat` replace every variable, most of them with what they held.
+    sources = updates.forwarded_inputs(traced.jaxpr) if changes else []
+    written = []
+    for change in changes:
+        if [sources[i] for i in change.outputs] == change.inputs and None not in change.inputs:
+            continue
+        old = [traced.arrays[i] for i in change.inputs if i is not None]
+        if any(map(stands_for_array, old)) and change.path[:2] not in state:
+            advice = "If it is a cache, name its argument in `state_argnums`. Otherwise return"
+        elif updates.can_write(arguments, change.path):
+            written.append(change)
+            continue
+        else:
+            advice = "Return"
+        if any(i >= count for i in change.outputs):
+            raise ValueError(
+                f"The function changed its argument at {path_name(change.path)!r}, and `{caller}` "
+                f"would lose that change. {advice} the new value instead."
+            )
+    kept = sorted({*range(count), *(i for change in written for i in change.outputs)})
 
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("jit", "remat2"):
-            for var, i in zip(eqn.outvars, _forwarded_inputs(eqn.params["jaxpr"]), strict=True):
-                known[var] = None if i is None else source(eqn.invars[i])
-    return list(map(source, jaxpr.outvars))
+    def rebuild_result(arrays: Sequence[Any]) -> Any:
+        by_place = dict(zip(kept, arrays, strict=True))
+        for change in written:
+            updates.write(arguments, change.path, change.rebuild(map(by_place.get, change.outputs)))
+        return traced.rebuild_result(arrays[:count])
+
+    return dataclasses.replace(_with_results(traced, kept), rebuild_result=rebuild_result)
+
+
+def _trace(
+    fn: Callable[..., Any], arguments: dict[str, Any], is_leaf: IsLeaf
+) -> tuple[Traced, int, list[_Change]]:
+    """The jaxpr's results are so many of the function's own, and then those of the changes."""
+    arrays, rebuild = split_arrays(arguments, is_leaf)
+    bases: list[Any] = [a.base if isinstance(a, Adapted) else a for a in arrays]
+    for q in filter(is_qarray, bases):
+        validate(q)
+    found: dict[str, Any] = {}
+    changes: list[_Change] = []
+
+    def on_arrays(*tracers: Any) -> list[Any]:
+        call, place_of = rebuild(tracers), {id(a): i for i, a in enumerate(tracers)}
+
+        def inputs_in(part: Any) -> list[int | None]:
+            return [place_of.get(id(a)) for a in jax.tree.leaves(part) if is_array(a)]
+
+        before = {path: inputs_in(part) for path, part in updates.parts_of(call).items()}
+        result = fn(*call["args"], **call["kwargs"])
+        results, found["rebuild_result"] = split_arrays(result, is_leaf)
+        found["paths"], found["count"] = array_paths(result, is_leaf), len(results)
+        for path, part in updates.parts_of(call).items():
+            if inputs_in(part) == before.get(path, []):
+                continue
+            own, rebuild_part = split_arrays(part, is_leaf)
+            for a, inner in zip(own, array_paths(part, is_leaf), strict=True):
+                if id(a) not in map(id, results):
+                    results.append(a)
+                    found["paths"].append((*path, *inner))
+            outputs = [list(map(id, results)).index(id(a)) for a in own]
+            changes.append(_Change(path, before.get(path, []), outputs, rebuild_part))
+        return results
+
+    jaxpr = jax.make_jaxpr(on_arrays)(*[float_type(a) if is_qarray(a) else a for a in bases])
+    paths = array_paths(arguments, is_leaf)
+    traced = Traced(jaxpr, arrays, paths, found["paths"], found["rebuild_result"])
+    return traced, found["count"], changes
+
+
+def _with_results(traced: Traced, kept: Sequence[int]) -> Traced:
+    if len(kept) == len(traced.result_paths):
+        return traced
+    results = [open_jaxpr(traced.jaxpr)[0].outvars[i] for i in kept]
+    paths = [traced.result_paths[i] for i in kept]
+    return dataclasses.replace(
+        traced, jaxpr=replaced(traced.jaxpr, outvars=results), result_paths=paths
+    )

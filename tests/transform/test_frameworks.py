@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -79,12 +80,8 @@ def test_nnx_module_as_a_pytree(normal):
     assert "linear/kernel" in jq.report(model, q)
 
 
-def test_nnx_mutation_raises_and_split_and_merge_keeps_it(normal):
+def test_nnx_state_from_split_and_merge(normal):
     x, model = normal(2, 5, 8), NnxModel(nnx.Rngs(0))
-    qmodel = jq.quantize_params(call, model, x, format="int8")
-    with pytest.raises(ValueError, match=r"changed its argument at .*dropout.*nnx\.split"):
-        jq.quantized(call)(qmodel, x)
-
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
     def train(params, rest, x):
@@ -105,8 +102,9 @@ def call(model, x):
 def test_nnx_transforms_change_only_what_the_model_changes(lift, normal):
     x, model = normal(2, 5, 8), NnxModel(nnx.Rngs(0))
     qmodel = jq.quantize_params(lift(call), model, x, format="int8")
-    with pytest.raises(ValueError, match=r"changed its argument at .*dropout"):
-        jq.quantized(lift(call))(qmodel, x)
+    jq.quantized(lift(call))(qmodel, x)
+    assert qmodel.norm.mean[...].any()
+    assert isinstance(qmodel.linear.kernel.get_value(), jq.QArray)
     qmodel.eval()
     assert_runs(lift(call), qmodel, x, kernels=2, grad=False)
 
@@ -115,8 +113,87 @@ def test_nnx_variables_that_trade_values_are_a_change():
     def swap(a, b):
         a[...], b[...] = b[...], a[...]
 
-    with pytest.raises(ValueError, match="changed its argument"):
-        jq.quantized(nnx.jit(swap))(nnx.Param(jnp.zeros(2)), nnx.Param(jnp.ones(2)))
+    a, b = nnx.Param(jnp.zeros(2)), nnx.Param(jnp.ones(2))
+    jq.quantized(nnx.jit(swap))(a, b)
+    assert (a[0], b[0]) == (1, 0)
+
+
+@pytest.mark.parametrize("wrap", [jq.autocast, jq.low_precision, jq.quantized])
+def test_an_nnx_module_with_state_trains_as_it_is(wrap, normal):
+    def loss(model, x):
+        return jnp.square(model(x) - 1).mean()
+
+    def trained(loss):
+        @nnx.jit
+        def step(model, optimizer, x):
+            value, grads = nnx.value_and_grad(loss)(model, x)
+            optimizer.update(model, grads)
+            return value
+
+        model = NnxModel(nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        losses = jnp.stack([step(model, optimizer, x) for _ in range(3)])
+        return losses, model.norm.mean[...], model.norm.var[...], model.dropout.rngs.count[...]
+
+    x = normal(4, 5, 8) + 1
+    got = trained(wrap(loss))
+    assert got[-1] == 3
+    assert_trees_close(got, trained(loss), 2e-2)
+
+
+def test_a_quantized_nnx_module_keeps_its_statistics_and_draws_new_masks(normal):
+    x, model = normal(4, 5, 8) + 1, NnxModel(nnx.Rngs(0))
+    qmodel = jq.quantize_params(call, nnx.clone(model), x, format="int8")
+    for run in (jq.quantized(call), nnx.jit(jq.quantized(call))):
+        assert_trees_close(
+            (run(qmodel, x), qmodel.norm.mean[...]), (model(x), model.norm.mean[...]), 2e-2
+        )
+
+
+def test_autocast_takes_an_nnx_module_as_its_function_and_keeps_what_that_adds(normal):
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.linear, self.calls = nnx.Linear(8, 4, rngs=nnx.Rngs(0)), jnp.zeros(())
+
+        def __call__(self, x):
+            self.calls += 1
+            self.last = nnx.Intermediate(y := self.linear(x))
+            return 2 * y
+
+    model, x = Counting(), normal(3, 8)
+    jq.autocast(model.__call__)(x)
+    y = jq.autocast(model)(x + 1)
+    assert model.calls == 2
+    np.testing.assert_array_equal(y, 2 * model.last[...])
+
+
+def test_layers_under_nnx_scan_stay_quantized_and_advance(normal):
+    @nnx.scan(in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+    def apply(layer, x):
+        return layer(x)
+
+    @nnx.vmap
+    def make(key):
+        rngs = nnx.Rngs(key)
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+
+    model, x = make(jax.random.split(jax.random.key(0), 2)), normal(6, 8) + 1
+    qmodel = jq.quantize_params(apply, nnx.clone(model), x, format="int8")
+    got, want = jq.quantized(apply)(qmodel, x), apply(model, x)
+    assert isinstance(qmodel.layers[0].kernel.get_value(), jq.QArray)
+    assert_trees_close((got, qmodel.layers[1].mean[...]), (want, model.layers[1].mean[...]), 3e-2)
+
+
+def test_a_quantized_variable_changes_only_as_state(normal):
+    def write(cache, row):
+        cache.set_value(cache.get_value().at[1].set(row))
+
+    cache, row = nnx.Cache(jq.zeros_like(jnp.zeros((4, 64)), "int8", axis=-1)), normal(64)
+    with pytest.raises(ValueError, match=r"changed its argument.*state_argnums"):
+        jq.quantized(write)(cache, row)
+    jq.quantized(write, state_argnums=0)(cache, row)
+    assert isinstance(cache.get_value(), jq.QArray)
+    np.testing.assert_allclose(jq.dequantize(cache.get_value())[1], row, atol=0.02)
 
 
 @pytest.mark.parametrize("how", ["quantize_params", "compress"])

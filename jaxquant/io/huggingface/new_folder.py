@@ -124,9 +124,9 @@ def verified_tensors(shard: Shard) -> dict[str, Unread]:
 
 
 def _files(folder: Path) -> Iterator[str]:
-    """Paths from `folder`, without drafts. A link counts as a file."""
+    """Paths from `folder`, without drafts or folders that have a manifest. A link is a file."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(atomic.DRAFT_PREFIX):
+        if path.name.startswith(atomic.DRAFT_PREFIX) or (path / MANIFEST).is_file():
             continue
         if path.is_dir() and not path.is_symlink():
             yield from (f"{path.name}/{name}" for name in _files(path))

@@ -22,7 +22,7 @@ from jaxquant.formats.scales import decode_scales
 from jaxquant.formats.validate import validate
 from jaxquant.io import safetensors_file
 from jaxquant.io.errors import naming
-from jaxquant.io.huggingface import compressed_tensors_writer, vllm_limits
+from jaxquant.io.huggingface import bitsandbytes_writer, compressed_tensors_writer, vllm_limits
 from jaxquant.io.huggingface.compressed_tensors_writer import Types
 from jaxquant.io.huggingface.folder import INDEX, WEIGHTS
 from jaxquant.io.huggingface.new_folder import new_folder
@@ -134,8 +134,27 @@ def write_model(
     is_quantized = any(fmt for _, fmt in types.values())
     scheme = compressed_tensors_writer.describe(types) if is_quantized else None
     _write_config(draft, config, scheme)
+    _write_for_pytorch(draft, itertools.starmap(_tensors_of, weights), shard_bytes)
+
+
+def write_nf4_model(
+    draft: Path,
+    weights: Iterable[tuple[str, Any]],
+    config: Mapping[str, Any],
+    dtype: np.dtype,
+    shard_bytes: int,
+) -> None:
+    """As `write_model`, for bitsandbytes. `dtype` is that in which it is to compute."""
+
+    def tensors_of(name: str, w: Any) -> dict[str, np.ndarray]:
+        return bitsandbytes_writer.tensors_of(name, w) if is_qarray(w) else {name: on_host(w)}
+
+    _write_config(draft, config, bitsandbytes_writer.describe(dtype))
+    _write_for_pytorch(draft, itertools.starmap(tensors_of, weights), shard_bytes)
+
+
+def _write_for_pytorch(draft: Path, parts: Iterable[dict[str, Any]], shard_bytes: int) -> None:
     write = functools.partial(safetensors_file.write, metadata={"format": "pt"})
-    parts = itertools.starmap(_tensors_of, weights)
     shard_of, size = _write_shards(draft, "model", parts, write, shard_bytes)
     if not (draft / WEIGHTS).exists():
         write_json(draft / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})

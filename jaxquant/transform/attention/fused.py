@@ -1,6 +1,6 @@
 """The primitive that stands for one attention. It carries the equations that it replaced.
 
-Those run wherever the native kernel cannot: under a derivative or `vmap`, on another platform, on
+Those run wherever the native kernel cannot: for a derivative, under `vmap`, on another platform, on
 several devices, and under `jax.export`.
 """
 
@@ -90,7 +90,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     def run(own: dict[int, Any]) -> jax.Array:
         return _as_written(*(own.get(i, a) for i, a in enumerate(primals)), **params)
 
-    return jax.jvp(run, ({i: primals[i] for i in varied},), (varied,))
+    # Under the checkpoint, a backward pass keeps the operands, and computes the scores again.
+    _, tangent = jax.jvp(jax.checkpoint(run), ({i: primals[i] for i in varied},), (varied,))
+    return attention_p.bind(*primals, **params), tangent
 
 
 def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
-from jax.sharding import NamedSharding
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxquant.compat import open_jaxpr
 from jaxquant.formats.format import FLOAT_DTYPES
 from jaxquant.formats.trees import Shape
 from jaxquant.transform.axes import AxisMap, Factor
+from jaxquant.transform.inlining import inlined
 from jaxquant.transform.jaxprs import PRODUCTS, Atom, equations
 
-_MOST_INLINED = 32  # Equations. `where`, `tril` and `softmax` have far fewer.
 _NOT_INLINED = (*PRODUCTS, "scan", "while", "cond", "shard_map", "remat2")
 
 
@@ -29,34 +27,13 @@ def type_of(atom: Atom) -> Any:
     return atom.aval
 
 
-def inlined(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """With the bodies of jax.numpy's small jitted functions in place of their calls."""
-    return [own for eqn in eqns for own in _body_of(eqn) or [eqn]]
-
-
-def _body_of(call: JaxprEqn) -> list[JaxprEqn] | None:
-    if call.primitive.name != "jit" or call.effects:
-        return None
-    shardings = (*call.params["in_shardings"], *call.params["out_shardings"])
-    body, consts = open_jaxpr(call.params["jaxpr"])
-    if consts or not body.eqns or any(isinstance(own, NamedSharding) for own in shardings):
-        return None
-    names = [eqn.primitive.name for eqn in equations(body)]
-    is_small = len(names) <= _MOST_INLINED and not set(names).intersection(_NOT_INLINED)
-    if not is_small or list(body.outvars) != list(body.eqns[-1].outvars):
-        return None
-    renamed: dict[Any, Any] = {var: Var(var.aval) for eqn in body.eqns for var in eqn.outvars}
-    renamed |= zip((*body.invars, *body.outvars), (*call.invars, *call.outvars), strict=True)
-
-    def rename(atoms: Sequence[Atom]) -> list[Any]:
-        return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
-
-    def moved(eqn: JaxprEqn) -> JaxprEqn:
-        return eqn.replace(
-            invars=rename(eqn.invars), outvars=rename(eqn.outvars), source_info=call.source_info
+def with_helpers_inlined(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    def is_helper(call: JaxprEqn) -> bool:
+        return all(
+            eqn.primitive.name not in _NOT_INLINED for eqn in equations(call.params["jaxpr"])
         )
 
-    return inlined(list(map(moved, body.eqns)))
+    return inlined(eqns, is_helper)
 
 
 class Graph:

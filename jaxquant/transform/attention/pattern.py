@@ -27,7 +27,7 @@ from jaxquant.transform.attention.expressions import (
     cast,
     operation,
 )
-from jaxquant.transform.attention.graph import Graph, Node, inlined, type_of
+from jaxquant.transform.attention.graph import Graph, Node, type_of, with_helpers_inlined
 from jaxquant.transform.axes import AxisMap, Factor
 from jaxquant.transform.jaxprs import CUSTOM_CALLS, MOVES, Atom, called_jaxpr
 
@@ -261,7 +261,9 @@ def softmax_input(graph: Graph, weights: Node, key: Factor) -> Node | None:
         body, _ = open_jaxpr(called_jaxpr(call))
         if len(body.outvars) != 1:
             return None
-        inner = softmax_input(Graph(inlined(body.eqns)), Node(body.outvars[0], weights.axes), key)
+        inner = softmax_input(
+            Graph(with_helpers_inlined(body.eqns)), Node(body.outvars[0], weights.axes), key
+        )
         given = dict(zip(body.invars, call.invars, strict=True))
         return Node(given[inner.atom], inner.axes) if inner and inner.atom in given else None
     match operands(weights, "div"):
@@ -281,7 +283,7 @@ def has_softmax(graph: Graph, eqn: JaxprEqn | None, left: int = 8) -> bool:
     if eqn is None or eqn.primitive.name not in (*MOVES, *CUSTOM_CALLS, "mul", "div") or not left:
         return False
     if eqn.primitive.name in CUSTOM_CALLS:
-        body = inlined(open_jaxpr(called_jaxpr(eqn))[0].eqns)
+        body = with_helpers_inlined(open_jaxpr(called_jaxpr(eqn))[0].eqns)
         if body and has_softmax(Graph(body), body[-1], left):
             return True
     makers = [graph.maker(atom) for atom in eqn.invars]

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxquant.compat import open_jaxpr, with_equations
+from jaxquant.compat import open_jaxpr, replaced
 from jaxquant.formats.trees import Shape
 from jaxquant.native import library
 from jaxquant.native.native_or_jnp import have_mesh_or_symbols
 from jaxquant.ops.spec import Options
 from jaxquant.transform.attention import fused
-from jaxquant.transform.attention.graph import Graph, inlined, type_of
+from jaxquant.transform.attention.graph import Graph, type_of, with_helpers_inlined
 from jaxquant.transform.attention.layout import Layout
 from jaxquant.transform.attention.pattern import Match, UnknownPatternError, has_softmax
-from jaxquant.transform.jaxprs import CALLS, Atom, bind, last_uses
+from jaxquant.transform.jaxprs import CALLS, bind, last_uses, live_equations, variables
 
 _HOLDERS = (*CALLS, "scan", "while", "cond", "shard_map")
 
@@ -71,9 +71,14 @@ class _Rewriter:
         jaxpr, _ = open_jaxpr(closed)
         eqns = list(map(self._with_inner_rewritten, jaxpr.eqns))
         if sum(eqn.primitive.name == "dot_general" for eqn in eqns) > 1:
-            eqns = self._fused(jaxpr.replace(eqns=_live(inlined(eqns), jaxpr.outvars))) or eqns
+            eqns = (
+                self._fused(
+                    jaxpr.replace(eqns=live_equations(with_helpers_inlined(eqns), jaxpr.outvars))
+                )
+                or eqns
+            )
         is_same = list(map(id, eqns)) == list(map(id, jaxpr.eqns))
-        return Rewritten(None if is_same else with_equations(closed, eqns), tuple(self._unfused))
+        return Rewritten(None if is_same else replaced(closed, eqns=eqns), tuple(self._unfused))
 
     def _with_inner_rewritten(self, eqn: JaxprEqn) -> JaxprEqn:
         def rewritten(value: Any) -> Any:
@@ -99,7 +104,7 @@ class _Rewriter:
         eqns = jaxpr.eqns
         graph, last_use = Graph(eqns), last_uses(jaxpr)
         position = {id(eqn): i for i, eqn in enumerate(eqns)}
-        replaced = list(eqns)
+        fused_eqns = list(eqns)
         for i, side in _candidates(graph, eqns):
             try:
                 self._check(eqns[i])
@@ -108,11 +113,11 @@ class _Rewriter:
                 used_later = {
                     var for eqn in span for var in eqn.outvars if last_use.get(var, 0) > i
                 }
-                replaced[i] = self._equation(match, span, used_later)
+                fused_eqns[i] = self._equation(match, span, used_later)
             except UnknownPatternError as error:
                 self._unfused.append(Unfused(type_of(eqns[i].invars[side]).shape, str(error)))
-        is_changed = any(new is not old for new, old in zip(replaced, eqns, strict=True))
-        return _live(replaced, jaxpr.outvars) if is_changed else None
+        is_changed = any(new is not old for new, old in zip(fused_eqns, eqns, strict=True))
+        return live_equations(fused_eqns, jaxpr.outvars) if is_changed else None
 
     def _check(self, product: JaxprEqn) -> None:
         types = list(map(type_of, product.invars))
@@ -127,16 +132,16 @@ class _Rewriter:
         """`span` has all the equations from the first product to the second."""
         made, chain = set(match.first.outvars), [match.first]
         for eqn in span[1:]:
-            if made.intersection(_variables(eqn.invars)):
+            if made.intersection(variables(eqn.invars)):
                 made.update(eqn.outvars)
                 chain.append(eqn)
         inner = made.difference(match.last.outvars)
-        has_side_branch = len(_live(chain, match.last.outvars)) < len(chain)
+        has_side_branch = len(live_equations(chain, match.last.outvars)) < len(chain)
         if inner & used_later or has_side_branch or any(eqn.effects for eqn in chain):
             raise UnknownPatternError("its scores or its weights are also used for something else")
-        inputs = [v for v in _variables([a for eqn in chain for a in eqn.invars]) if v not in made]
+        inputs = [v for v in variables([a for eqn in chain for a in eqn.invars]) if v not in made]
         pattern, operands = match.pattern(inputs)
-        if inner.intersection(_variables(operands)):
+        if inner.intersection(variables(operands)):
             raise UnknownPatternError("a mask, a bias or a factor is computed from its scores")
         Layout(pattern)  # It raises if the kernel cannot take the axes.
 
@@ -160,16 +165,3 @@ def _candidates(graph: Graph, eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, i
             sides = (side for side in (0, 1) if has_softmax(graph, graph.maker(eqn.invars[side])))
             if (side := next(sides, None)) is not None:
                 yield i, side
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
-
-
-def _live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
-    needed, kept = set(_variables(results)), []
-    for eqn in reversed(eqns):
-        if eqn.effects or needed.intersection(eqn.outvars):
-            needed.update(_variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]

@@ -1,0 +1,1 @@
+"""QLoRA, from a model and a file of examples to a folder of adapters."""

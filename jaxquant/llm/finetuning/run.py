@@ -1,0 +1,197 @@
+"""One run of fine-tuning: what it checks, what it writes, and how it resumes."""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxquant import atomic, io
+from jaxquant.formats.qarray import is_qarray
+from jaxquant.io.huggingface.folder import ADAPTER_WEIGHTS
+from jaxquant.io.huggingface.new_folder import new_folder, written_files
+from jaxquant.io.settings import read_json, write_json
+from jaxquant.llm import adapters
+from jaxquant.llm.finetuning import batches, examples, models
+from jaxquant.llm.finetuning.trainer import State, Trainer, fastest_safe_dtype
+from jaxquant.llm.model import Model, load
+from jaxquant.transform.adapted import Adapted
+
+MERGED = "merged"
+LEAST_STEPS = 40  # By default. Fewer hardly move the adapters.
+_CHECKPOINT = f"{atomic.DRAFT_PREFIX}checkpoint.safetensors"  # The folder's manifest ignores it.
+_HELD_OUT_CHECKS = 10
+_MOST_UNSAVED_SECONDS = 60
+_MOST_DEFAULT_LENGTH = 2048
+# What each entry of the record comes from, for an error that says what has changed.
+_ORIGINS = {
+    "source": "model",
+    "data": "data",
+    "length": "--length",
+    "rows": "number of devices",
+    "steps": "--steps",
+    "rank": "--rank",
+    "learning_rate": "--learning-rate",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """None stands for a default that depends on the model, the data or the device."""
+
+    rank: int
+    learning_rate: float
+    steps: int | None = None
+    length: int | None = None
+    dtype: str | None = None
+
+
+class Progress(NamedTuple):
+    steps_done: int
+    training_loss: float | None
+    held_out_loss: float | None
+
+
+class Run:
+    """Making one checks the model, the data and the folder, and writes nothing."""
+
+    def __init__(self, model: str, data: Path, output: Path, options: Options) -> None:
+        self._name, self._output, self._options = model, output, options
+        self._given = load(model)
+        if any(isinstance(w, Adapted) for w in self._given.params.values()):
+            raise ValueError(f"{model} holds adapters. To train it further, give its merged model.")
+        if self._given.path.resolve().is_relative_to(output.resolve()):
+            raise ValueError(f"{output} is or holds the model. Name another place for the output.")
+        self.makes_base = not any(map(is_qarray, self._given.params.values()))
+        self.length = _checked_length(self._given, options.length)
+        self.data = examples.read(self._given, data, self.length)
+        self.shape = batches.shape_for(self.data, self.length, jax.local_device_count())
+        self.steps_in_pass = sum(1 for _ in batches.one_pass(self.data.training, self.shape, 0))
+        self.steps = options.steps or max(LEAST_STEPS, self.steps_in_pass)
+        with data.open("rb") as file:
+            of_data = hashlib.file_digest(file, "sha256").hexdigest()
+        self._record = {
+            "source": adapters.fingerprint(self._given.path),
+            "data": of_data,
+            "length": self.length,
+            "rows": self.shape.rows,
+            "steps": self.steps,
+            "rank": options.rank,
+            "learning_rate": options.learning_rate,
+        }
+        self._check_output()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self._output / ADAPTER_WEIGHTS).exists()
+
+    @property
+    def base_name(self) -> str:
+        """As PEFT takes it, from any working folder."""
+        if self.makes_base:
+            return os.path.abspath(self._output / adapters.BASE)
+        return os.path.abspath(self._name) if os.path.exists(self._name) else self._name
+
+    def _check_output(self) -> None:
+        if not (written := written_files(self._output)):
+            return
+        if adapters.RECORD not in written:
+            raise FileExistsError(
+                f"Cannot write {self._output}: it holds {min(written)}. Name a new or empty folder."
+            )
+        old = read_json(self._output / adapters.RECORD)
+        changed = [
+            origin for name, origin in _ORIGINS.items() if old.get(name) != self._record[name]
+        ]
+        has_progress = self.is_finished or (self._output / _CHECKPOINT).exists()
+        if changed and has_progress:
+            raise FileExistsError(
+                f"{self._output} holds a {'finished' if self.is_finished else 'stopped'} run with "
+                f"another {changed[0]}. Give the same as then, or name a new folder."
+            )
+
+    def train(self) -> Iterator[Progress]:
+        """Yields where it starts, and then each step. The adapters are written at the end."""
+        base, options = self._base(), self._options
+        trainer = Trainer(
+            base.architecture,
+            rank=options.rank,
+            learning_rate=options.learning_rate,
+            steps=self.steps,
+            dtype=options.dtype or fastest_safe_dtype(),
+        )
+        frozen, checkpoint = trainer.on_devices(base.params), self._output / _CHECKPOINT
+        if checkpoint.exists():
+            state: State = io.load(checkpoint, like=jax.eval_shape(trainer.start, frozen))
+        else:
+            state = trainer.start(frozen)
+        state, first = trainer.on_devices(state), int(state.steps_done)
+        held_out = [
+            batches.as_arrays(rows, self.shape)
+            for rows in batches.packed(self.data.held_out, self.shape)
+        ]
+
+        def held_out_loss() -> float | None:
+            return (
+                _finite(trainer.mean_loss(state.adapters, frozen, held_out)) if held_out else None
+            )
+
+        yield Progress(first, None, held_out_loss())
+        remaining = itertools.islice(
+            batches.endless(self.data.training, self.shape), first, self.steps
+        )
+        saved_at = time.monotonic()
+        for done, rows in enumerate(remaining, first + 1):
+            batch = trainer.sharded(batches.as_arrays(rows, self.shape))
+            state, value = trainer.step(state, frozen, batch)
+            training_loss = _finite(float(value))
+            is_checked = (self.steps - done) % math.ceil(self.steps / _HELD_OUT_CHECKS) == 0
+            if is_checked or time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS:
+                io.save(checkpoint, state)
+                saved_at = time.monotonic()
+            yield Progress(done, training_loss, held_out_loss() if is_checked else None)
+        config = {"base_model_name_or_path": self.base_name, "task_type": "CAUSAL_LM"}
+        io.save_peft(self._output, state.adapters, config=config)
+        checkpoint.unlink()
+
+    def _base(self) -> Model:
+        """Writes the base, if one is needed, and then the record that vouches for it."""
+        record_file, path = self._output / adapters.RECORD, self._given.path
+        old: dict[str, Any] = read_json(record_file) if record_file.exists() else {}
+        if self.makes_base:
+            path = self._output / adapters.BASE
+            is_same = path.exists() and old.get("source") == self._record["source"]
+            if not is_same or adapters.fingerprint(path) != old.get("base"):
+                models.write_base(self._given, path)
+        with new_folder(self._output) as draft:
+            write_json(draft / adapters.RECORD, self._record | {"base": adapters.fingerprint(path)})
+        return load(path) if self.makes_base else self._given
+
+    def merge(self) -> None:
+        base = load(adapters.locate(self._given.path, self._output).base)
+        trained = io.load_peft(self._output, like=base.params)
+        models.write_merged(base, trained, self._output / MERGED)
+
+
+def _checked_length(model: Model, length: int | None) -> int:
+    context = model.architecture.context
+    if length is None:
+        return min(_MOST_DEFAULT_LENGTH, context or _MOST_DEFAULT_LENGTH)
+    if context and length > context:
+        raise ValueError(f"--length is {length}, and the model's context holds {context} tokens.")
+    return length
+
+
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise ValueError(
+            "The loss is not finite. Under --dtype float16, run it again without that. Otherwise "
+            "name a new folder, and lower --learning-rate."
+        )
+    return loss
