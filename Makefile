@@ -27,7 +27,7 @@ ATTENTION_TESTS := --require-native tests/transform/test_attention.py --case-str
     -k 'written_attention or float64 or given or finite or cache or bfloat16'
 PLAIN_LOOP_TESTS := $(addprefix tests/optim/test_native_step.py::,test_a_step_against_float64 \
     test_the_norm_against_float64) tests/transform/test_low_precision.py::test_rounding_in_groups \
-    tests/rounding/test_beam_search.py
+    tests/rounding/test_beam_search.py tests/llm/test_blockwise_attention.py
 
 .PHONY: demo test test-sweeps test-core test-interpreted test-slow test-peers test-asan test-arm
 .PHONY: test-llama-cpp test-transformers lint bench notebooks compile compile-gpu compile-tpu gpu-check
@@ -119,7 +119,8 @@ $(ARM)/call: harness/emulated_call.cc $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h) |
 	mkdir -p $(ARM)
 	aarch64-linux-gnu-g++ -O3 -static -pthread $(STRICT) -I $(NATIVE) -o $@ $< \
 	    $(addprefix $(NATIVE)/,call.cc attention_call.cc bfloat16_unit.cc neon.cc parallel.cc)
-	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc beam_search.cc grouped_int8.cc squares.cc stop.cc)
+	aarch64-linux-gnu-g++ -fsyntax-only $(STRICT) $(addprefix $(NATIVE)/,adam.cc attention_gradient_call.cc \
+	    beam_search.cc grouped_int8.cc squares.cc stop.cc)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The decoder's training loss, in ordinary JAX, with little memory.
+"""The decoder's training loss, which takes little memory.
 
 The backward pass keeps only each layer's input, and computes the rest again. Attention, the
 feed-forward layer and the cross-entropy each work on one block at a time.
@@ -11,14 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant.llm import decoder
+from jaxquant.llm import blockwise_attention, decoder
+from jaxquant.llm.blockwise_attention import Settings
 from jaxquant.llm.decoder import Architecture, Params, Rotation
 
-_MOST_SCORES, _MOST_LOGITS = 1 << 22, 1 << 24  # In one block.
-_MOST_FEED_FORWARD_INPUTS = 1 << 21
-_LEAST_QUERIES, _LEAST_ROWS, _LEAST_COLUMNS = 64, 256, 1024  # Smaller products are slow.
-# The queries of each part meet only the keys up to its end. More parts take longer to compile.
-_ATTENTION_PARTS = 2
+_MOST_LOGITS, _LEAST_COLUMNS = 1 << 24, 1024  # In one block. Narrower products are slow.
+_MOST_FEED_FORWARD_INPUTS, _MOST_FEED_FORWARD_BLOCKS = 3 << 20, 4  # Each is compiled apart.
 
 
 def mean(
@@ -33,16 +31,24 @@ def mean(
 
 
 def of_each_token(
-    architecture: Architecture, params: Params, tokens: jax.Array, texts: jax.Array | None = None
+    architecture: Architecture,
+    params: Params,
+    tokens: jax.Array,
+    texts: jax.Array | None = None,
+    may_round: bool = False,
 ) -> jax.Array:
-    """`[batch, length - 1]`. If a row holds several `texts`, that numbers the tokens of each."""
+    """`[batch, length - 1]`. If a row holds several `texts`, that numbers the tokens of each.
+
+    With `may_round`, attention's backward pass may multiply in bfloat16.
+    """
     read, length = tokens[:, :-1], tokens.shape[1] - 1
-    texts = None if texts is None else texts[:, :-1]
+    texts = jnp.zeros_like(read, jnp.int32) if texts is None else texts[:, :-1]
     x = decoder.embed(architecture, params, read)
     rotations = decoder.rotations_of(architecture, jnp.arange(length), length)
     for i, attention in enumerate(architecture.layers):
         own = decoder.layer_params(architecture, params, i)
-        x = _layer(architecture, attention.window, own, x, texts, rotations[attention.rope])
+        settings = Settings(architecture.score_scale, attention.window, may_round)
+        x = _layer(architecture, settings, own, x, texts, rotations[attention.rope])
     x = decoder.last_norm(architecture, params, x)
     return _cross_entropy(architecture, decoder.head_of(architecture, params), x, tokens[:, 1:])
 
@@ -52,72 +58,30 @@ def of_each_token(
 @functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _layer(
     architecture: Architecture,
-    window: int | None,
+    settings: Settings,
     params: Params,
     x: jax.Array,
-    texts: jax.Array | None,
+    texts: jax.Array,
     rotation: Rotation,
 ) -> jax.Array:
     queries, keys, values = decoder.attention_inputs(architecture, params, x, rotation)
-    if texts is not None:
-        texts = jnp.repeat(texts, architecture.kv_heads, axis=0)
-    mixed = _attend(architecture, window, queries, keys, values, texts)
+    texts = jnp.repeat(texts, architecture.kv_heads, axis=0)
+    mixed = blockwise_attention.attend(settings, queries, keys, values, texts)
     x = decoder.add_attention(architecture, params, x, mixed)
-    rows = max(_LEAST_ROWS, _MOST_FEED_FORWARD_INPUTS // x.shape[2])
-    if (length := -(-rows // len(x))) >= x.shape[1]:
-        return decoder.add_feed_forward(architecture, params, x)
-    # Cast out here, a 16-bit weight has the gradients of all blocks summed in the wider type.
-    params = {name: w.astype(x.dtype) for name, w in params.items()}
-    return _in_blocks(functools.partial(decoder.add_feed_forward, architecture, params), length, x)
+    return _in_blocks(functools.partial(decoder.add_feed_forward, architecture, params), x)
 
 
-def _in_blocks(fn: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
-    """Calls `fn` on even blocks of the arrays' second axis, and joins its results there."""
-    length = arrays[0].shape[1]
-    if (count := -(-length // most)) == 1:
-        return jax.checkpoint(fn)(*arrays)
-
-    def as_blocks(a: jax.Array) -> jax.Array:
-        # Copies of the last position give finite results, where zeros might not.
-        a = jnp.pad(a, [(0, 0), (0, -length % count), *[(0, 0)] * (a.ndim - 2)], "edge")
-        return a.reshape(len(a), count, -1, *a.shape[2:]).swapaxes(0, 1)
-
-    run = jax.checkpoint(lambda blocks: fn(*blocks), prevent_cse=False)
-    y = lax.map(run, list(map(as_blocks, arrays))).swapaxes(0, 1)
-    return lax.collapse(y, 1, 3)[:, :length]
-
-
-def _attend(
-    architecture: Architecture,
-    window: int | None,
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    texts: jax.Array | None,
-) -> jax.Array:
-    """The arrays are as in `decoder.attention_inputs`, and `texts` has a row for each of theirs."""
-    heads, length, depth = keys.shape
-    group = queries.shape[1] // length
-    queries = queries.reshape(heads, group, length, depth).swapaxes(1, 2)
-    most = max(_LEAST_QUERIES, _MOST_SCORES // (heads * group * length))
-
-    def attend(seen: slice, queries: jax.Array, places: jax.Array, *own: jax.Array) -> jax.Array:
-        scores = queries.reshape(heads, -1, depth) @ keys[:, seen].mT * architecture.score_scale
-        of_queries = jnp.repeat(places[0], group)
-        visible = decoder.visible(of_queries, jnp.arange(seen.start, seen.stop), window)[None]
-        if texts is not None:
-            visible &= jnp.repeat(own[0], group, axis=1)[:, :, None] == texts[:, None, seen]
-        mixed = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ values[:, seen]
-        return mixed.reshape(queries.shape)
-
-    by_query = [queries, jnp.arange(length)[None], *([] if texts is None else [texts])]
-    size, parts = max(most, -(-length // _ATTENTION_PARTS)), []
-    for start in range(0, length, size):
-        stop = min(start + size, length)
-        seen = slice(0 if window is None else max(0, start - window + 1), stop)
-        own = (a[:, start:stop] for a in by_query)
-        parts.append(_in_blocks(functools.partial(attend, seen), most, *own))
-    return jnp.concatenate(parts, axis=1).swapaxes(1, 2).reshape(heads, -1, depth)
+def _in_blocks(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Calls `fn` on some of the tokens at a time, if there are many."""
+    count = min(-(-x.size // _MOST_FEED_FORWARD_INPUTS), _MOST_FEED_FORWARD_BLOCKS, x.shape[1])
+    if count <= 1:
+        return fn(x)
+    run, (first, *others) = jax.checkpoint(fn), jnp.array_split(x, count, axis=1)
+    results = [run(first)]
+    for block in others:  # The barrier has them take turns, in both passes.
+        results[-1], ready = lax.optimization_barrier((results[-1], block))
+        results.append(run(ready))
+    return jnp.concatenate(results, axis=1)
 
 
 def _cross_entropy(
@@ -132,8 +96,8 @@ def _cross_entropy(
         """The log of the sum of the tokens' odds, and the target's logit if it is among them."""
         logits = decoder.scores_of(architecture, rows, x).astype(jnp.float32)
         tokens = tokens[None, None]
-        total = jax.nn.logsumexp(jnp.where(tokens >= 0, logits, -jnp.inf), axis=-1)
-        return total, jnp.where(tokens == targets[..., None], logits, 0).sum(-1)
+        total = jax.nn.logsumexp(logits + jnp.where(tokens >= 0, 0, -jnp.inf), axis=-1)
+        return total, (logits * (tokens == targets[..., None])).sum(-1)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_block(first: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -6,4 +6,5 @@
 #define JQ_HAS_DOTS 0
 #include "kernels.h"
 #include "attention.h"
+#include "attention_gradient.h"
 #endif

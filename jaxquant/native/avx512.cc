@@ -7,4 +7,5 @@
 #define JQ_KNOWS_BFLOAT16 JQ_ASSEMBLES_AMX
 #include "kernels.h"
 #include "attention.h"
+#include "attention_gradient.h"
 #endif

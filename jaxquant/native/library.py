@@ -14,9 +14,11 @@ UNIT_VARIABLE = "JAXQUANT_BFLOAT16"
 TARGET, ATTENTION_TARGET = "jaxquant_matmul", "jaxquant_attention"
 ADAM_TARGET, ROUND_TARGET, SQUARES_TARGET = "jaxquant_adam", "jaxquant_round", "jaxquant_squares"
 SEARCH_TARGET, STOP_TARGET = "jaxquant_search", "jaxquant_stop"
+ATTENTION_GRADIENT_TARGET = "jaxquant_attention_gradient"
 _SYMBOLS = {
     TARGET: "JaxquantMatmul",
     ATTENTION_TARGET: "JaxquantAttention",
+    ATTENTION_GRADIENT_TARGET: "JaxquantAttentionGradient",
     ADAM_TARGET: "JaxquantAdam",
     ROUND_TARGET: "JaxquantRound",
     SQUARES_TARGET: "JaxquantSquares",

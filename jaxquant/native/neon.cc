@@ -10,4 +10,5 @@
 #define JQ_HAS_DOTS 1
 #include "kernels.h"
 #include "attention.h"
+#include "attention_gradient.h"
 #endif

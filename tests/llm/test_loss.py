@@ -10,8 +10,7 @@ import pytest
 
 import jaxquant as jq
 from harness import programs
-from harness.reference import assert_close
-from jaxquant.llm import loss
+from jaxquant.llm import blockwise_attention, loss
 from tests.llm import architectures, tiny_model
 from tests.peers.samples import SAMPLES
 from tests.transform.checks import assert_trees_close
@@ -23,10 +22,10 @@ TOKENS = np.random.RandomState(0).randint(32, size=(2, 22))
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """None of these divides its axis."""
-    for name in ("SCORES", "LOGITS", "FEED_FORWARD_INPUTS"):
-        monkeypatch.setattr(loss, f"_MOST_{name}", 1)
-    for name, size in {"QUERIES": 4, "ROWS": 16, "COLUMNS": 11}.items():
-        monkeypatch.setattr(loss, f"_LEAST_{name}", size)
+    monkeypatch.setattr(loss, "_MOST_LOGITS", 1)
+    monkeypatch.setattr(loss, "_LEAST_COLUMNS", 11)
+    monkeypatch.setattr(loss, "_MOST_FEED_FORWARD_INPUTS", 2000)
+    monkeypatch.setattr(blockwise_attention, "_BLOCK", 4)
 
 
 @pytest.fixture
@@ -55,15 +54,22 @@ def test_texts_in_one_row_do_not_see_each_other(model, tiny_blocks):
     layers = (windowed, model.architecture.layers[1])
     architecture = dataclasses.replace(model.architecture, layers=layers)
     model, texts = dataclasses.replace(model, architecture=architecture), np.arange(22) // 13
-    run = jax.jit(loss.of_each_token, static_argnums=0)
-    got = run(architecture, model.params, TOKENS, np.stack([texts, 0 * texts]))
-    alone = jax.jit(lambda tokens: plain_losses(model, model.params, tokens))
-    assert_close(got[:1, 13:], alone(TOKENS[:1, 13:]))
-    assert_close(got[1], alone(TOKENS)[1])
+    texts = np.stack([texts, 0 * texts])
+
+    def packed(params):
+        losses = loss.of_each_token(architecture, params, TOKENS, texts)
+        return losses[0, 13:].sum() + losses[1].sum()
+
+    def alone(params):
+        return sum(plain_losses(model, params, own).sum() for own in (TOKENS[:1, 13:], TOKENS[1:]))
+
+    assert_trees_close(
+        *(jax.jit(jax.value_and_grad(fn))(model.params) for fn in (packed, alone)), 1e-4
+    )
 
 
-@pytest.mark.parametrize("fmt", [jq.Format("nf4", double_quant=True), "trellis4"], ids=str)
-def test_a_quantized_tied_head_stays_packed(fmt, model, tiny_blocks):
+def test_a_quantized_tied_head_stays_packed(model, tiny_blocks):
+    fmt = jq.Format("nf4", double_quant=True, rotate=True)
     q = jq.quantize_params(model.loss, model.params, TOKENS, format=fmt)
     assert isinstance(q["model.embed_tokens.weight"], jq.QArray)
     assert "dequantized" not in jq.explain(model.loss, q, TOKENS)

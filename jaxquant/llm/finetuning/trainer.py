@@ -47,9 +47,8 @@ class Trainer:
         self, architecture: Architecture, *, rank: int, learning_rate: float, steps: int, dtype: str
     ) -> None:
         self._architecture, self._rank = architecture, rank
-        self._losses = autocast(
-            quantized(functools.partial(loss.of_each_token, architecture)), dtype
-        )
+        losses = functools.partial(loss.of_each_token, architecture, may_round=dtype == "bfloat16")
+        self._losses = autocast(quantized(losses), dtype)
         warmup = int(_WARMUP_SHARE * steps)
 
         def rate(done: jax.Array) -> jax.Array:
