@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxquant.cli import compilation_cache, flags
+from jaxquant.llm.adapters import BASE
 
 if TYPE_CHECKING:
     from jaxquant.llm.finetuning.run import Progress, Run
@@ -61,7 +62,8 @@ def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
     else:
         _announce(job)
         _show(job.train(), job.steps)
-        print(f"Wrote {output}: PEFT adapters for {job.base_name}, and for no other base.")
+        base = output / BASE if job.makes_base else options.model
+        print(f"Wrote {output}: PEFT adapters for {base}, and for no other base.")
     print(f"To try them: jaxquant chat {shlex.quote(str(output))}")
     if options.merge:
         job.merge()

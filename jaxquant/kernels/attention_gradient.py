@@ -1,9 +1,10 @@
 """Calls the native kernel for the gradient of causal attention."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
-from jaxquant.formats.trees import types_of
 from jaxquant.native import library
 from jaxquant.native.library import Unit
 
@@ -17,7 +18,7 @@ def gradients(
     scale: float,
     window: int,
     may_round: bool,
-) -> list[jax.Array]:
+) -> Sequence[jax.Array]:
     """Those of the `operands`. All floats are float32.
 
     Args:
@@ -29,7 +30,8 @@ def gradients(
       scale: multiplies the scores.
       may_round: whether the products may be in bfloat16.
     """
-    return jax.ffi.ffi_call(library.ATTENTION_GRADIENT_TARGET, types_of(list(operands)))(
+    results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands]
+    return jax.ffi.ffi_call(library.ATTENTION_GRADIENT_TARGET, results)(
         *operands,
         texts,
         g,

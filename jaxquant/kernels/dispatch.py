@@ -9,6 +9,7 @@ import sys
 from typing import Literal, cast
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant import compat
 from jaxquant.formats.basis import has_basis
@@ -18,7 +19,8 @@ from jaxquant.kernels import trial, tuned_choices
 from jaxquant.kernels.device import ASSUMED, Device
 from jaxquant.kernels.interface import Backend, Matrices, Operands, Product
 from jaxquant.kernels.routing import plain_types, run_on_stored
-from jaxquant.native.library import BACKEND_VARIABLE
+from jaxquant.native import library
+from jaxquant.native.library import BACKEND_VARIABLE, Unit
 
 # Each back end's module, and the platform that it is confined to.
 BACKENDS = {
@@ -37,7 +39,7 @@ class Rule:
     reason: str
     platform: str | None = None
     generations: range | None = None
-    weights: Literal["float", "bfloat16", "quantized"] = "quantized"
+    weights: Literal["float", "bfloat16 on AMX", "quantized"] = "quantized"
     compute: Literal["float", "int8"] | None = None
     size: range | None = None  # The weights in a matrix.
     rows: range | None = None
@@ -51,8 +53,8 @@ _jnp_on_cpu = functools.partial(Rule, "jnp", _CALL_COSTS_MORE, "cpu")
 # The CPU's rules follow from `make bench ARGS="--only sweep"`.
 # fmt: off
 TABLE = (
-    Rule("native", "it uses this CPU's instructions for bfloat16", "cpu", weights="bfloat16",
-         size=range(128 * 128, sys.maxsize)),
+    Rule("native", "XLA does not use AMX", "cpu", weights="bfloat16 on AMX",
+         size=range(64 * 64 + 1, sys.maxsize)),
     Rule("jnp", "no kernel of ours has been measured to beat XLA's own matmul on float weights",
          weights="float"),
     _jnp_on_cpu(compute="float", size=range(64 * 64 + 1), rows=_ONE_ROW),
@@ -161,7 +163,10 @@ def usual_choice(operands: Operands, product: Product, device: Device) -> tuple[
     x, w = plain_types(operands, product, device)
     # One call serves all the matrices of a routed product, so they count together.
     size = operands.w.size if operands.is_routed else math.prod(w.shape[-2:])
-    kinds = ("quantized",) if is_qarray(w) else ("float", w.dtype.name)
+    kinds = ["quantized" if is_qarray(w) else "float"]
+    # XLA is the faster with AVX-512's instructions for bfloat16.
+    if kinds == ["float"] and w.dtype == jnp.bfloat16 and library.bfloat16_unit() >= Unit.AMX:
+        kinds.append("bfloat16 on AMX")
 
     def within(value: int, values: range | None) -> bool:
         return values is None or (not jax.export.is_symbolic_dim(value) and value in values)

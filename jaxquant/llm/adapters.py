@@ -72,6 +72,6 @@ def fingerprint(model: Path) -> str:
     for path in folder.weight_files(model) if model.is_dir() else [model]:
         with path.open("rb") as file:
             for offset in np.linspace(0, path.stat().st_size, _SAMPLES, dtype=np.int64):
-                file.seek(offset)
+                file.seek(int(offset))
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()

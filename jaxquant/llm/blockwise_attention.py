@@ -6,12 +6,11 @@ On one CPU, it runs on a native kernel.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxquant.kernels import attention_gradient
@@ -98,7 +97,7 @@ def _forward(settings: Settings, tokens: _Tokens) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(results, mixed, start, axis=1), None
 
     # Each block of results takes the place of its queries.
-    return lax.scan(step, tokens.queries, np.arange(0, tokens.keys.shape[1], _BLOCK))[0]
+    return lax.scan(step, tokens.queries, jnp.arange(0, tokens.keys.shape[1], _BLOCK))[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -122,7 +121,7 @@ def _backward(settings: Settings, kept: Any, g: jax.Array) -> tuple[None, _Token
 
 def _native_gradients(
     tokens: _Tokens, g: jax.Array, expected: jax.Array, *, settings: Settings
-) -> list[jax.Array]:
+) -> Sequence[jax.Array]:
     options = settings._replace(window=settings.window or g.shape[1])._asdict()
     return attention_gradient.gradients(tokens[:3], tokens.texts, g, expected, **options)
 
@@ -133,7 +132,7 @@ def _portable_gradients(
     length, reach = g.shape[1], settings.window or g.shape[1]
     starts = range(0, length, _BLOCK)
     # The blocks of queries and of keys in which some score is seen.
-    pairs = np.array([(i, j) for i in starts for j in starts if 0 <= i - j < reach + _BLOCK - 1])
+    pairs = jnp.array([(i, j) for i in starts for j in starts if 0 <= i - j < reach + _BLOCK - 1])
 
     def add_to_totals(log_totals: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
         scores = _scores(settings, _block(tokens, pair[0]), _block(tokens, pair[1]))

@@ -220,10 +220,10 @@ inline void WriteSums(const AttentionGradient& p, int64_t head, float* sums, int
 }
 
 inline void Run(const AttentionGradient& p, const Workers& workers) {
-  // A head is shared by so many tasks that every worker gets as many as the others.
+  // The shapes alone decide how many tasks share a head, so that the sums' order is fixed.
+  constexpr int64_t kLeastTasks = 16;
   const int64_t blocks = CeilDiv(p.rows(), kQueries);
-  const int64_t even = workers.count / std::gcd(workers.count, p.heads);
-  const int64_t tasks = std::min({blocks, even, CeilDiv(4 * workers.count, p.heads)});
+  const int64_t tasks = std::min(blocks, CeilDiv(kLeastTasks, p.heads));
   const int64_t size = 2 * RoundUp(p.length, kKeys) * RoundUp(p.depth, kChunk);
   const Scratch<float> sums(p.heads * tasks * size);
   ParallelFor(workers, p.heads * tasks, kWait, [&](int64_t number) {

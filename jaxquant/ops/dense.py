@@ -47,7 +47,7 @@ def dense(
       transpose_w: `w` is `[N, K]`.
       compute: as in `matmul`. It needs a quantized `w`.
       backend: as in `matmul`. For a float `w`, `"auto"` is XLA's own matmul, or the native kernel
-        for bfloat16 on a CPU that has instructions for it.
+        for bfloat16 on a CPU with AMX.
       preferred_element_type: the result's dtype; by default that of `x`.
       out_sharding: the result's sharding, as in `jnp.matmul`.
 

@@ -81,7 +81,7 @@ def test_a_stopped_run_resumes_exactly(inputs, tuned, output, monkeypatch, capsy
     finetune(*inputs, output)
     name = "adapter_model.safetensors"
     assert (output / name).read_bytes() == (tuned / name).read_bytes()
-    assert not list(output.glob(".jaxquant-*"))
+    assert [path.name for path in output.glob(".*")] == [".jaxquant.json"]
 
     printed = capsys.readouterr().out
     assert "train on: 19, with 57 tokens to learn.\nExamples held out: 1." in printed

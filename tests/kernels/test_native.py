@@ -123,6 +123,8 @@ def test_a_valid_call_runs(changes):
         ({"x": np.ones((2, 64), np.float32)}, "rank"),
         ({"x": np.ones((1, 2, 64), np.float16)}, "dtype"),
         ({"x": np.ones((1, 2, 0), np.float32)}, "empty"),
+        ({"codes": np.ones((1, 8, 63), jnp.bfloat16)}, "shape of the weights"),
+        ({"codes": np.ones((1, 8, 64), jnp.bfloat16)}, "need a bfloat16 unit"),
         ({"index": np.zeros(1, np.float32)}, "wrong type"),
         ({"input_scales": np.ones((1, 1, 32), jnp.bfloat16)}, "input scales"),
         ({"input_scales": np.ones((1, 1, 64), np.uint8)}, "input scales"),
@@ -231,6 +233,15 @@ def test_one_row_of_every_width_on_a_lesser_cpu(lesser, monkeypatch, normal):
         operands = Operands(jnp.asarray(x), as_matrices(q, ()))
         got = native_backend.run(operands, Product(compute="int8"), CPU)
         assert_close(got, reference.int8_product(x, q))
+
+
+@pytest.mark.parametrize("transpose_w", [False, True])
+@pytest.mark.parametrize(("rows", "inner", "outer"), [(32, 1, 1), (45, 531, 77), (300, 64, 288)])
+def test_weights_in_bfloat16(rows, inner, outer, transpose_w, unit, normal):
+    x, w = (jnp.asarray(normal(*shape), jnp.bfloat16) for shape in ((rows, inner), (inner, outer)))
+    options = {"backend": "native", "preferred_element_type": jnp.float32}
+    got = jq.dense(x, w.T if transpose_w else w, transpose_w=transpose_w, **options)
+    assert_close(got, reference.f64(x) @ reference.f64(w))
 
 
 def test_a_cpu_without_the_instructions_is_refused_and_does_not_fault(request):

@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 import jaxquant as jq
 from harness import programs
 from harness.reference import assert_close, f64, relative_error
-from jaxquant.ops.product import product_p
 from jaxquant.transform.jaxprs import PRODUCTS, equations
 
 in_both_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -290,12 +289,11 @@ def test_low_precision_keeps_its_products_and_leaves_the_others(operands):
 
 
 @pytest.mark.parametrize("subscripts", ["mk,kn->mn", "mk,nk->nm", "mbk,bkn->bmn"])
-def test_bfloat16_products_use_the_cpus_unit(subscripts, unit, normal):
+@pytest.mark.parametrize("unit", ["amx", "stand_in"], indirect=True)
+def test_bfloat16_products_use_amx(subscripts, unit, normal):
     sizes = {"m": 45, "k": 531, "n": 77, "b": 2}
     x, w, g = (normal(*map(sizes.get, own)) for own in subscripts.replace("->", ",").split(","))
     fn = jq.autocast(functools.partial(jnp.einsum, subscripts))
-    names = [eqn.primitive.name for eqn in equations(jax.make_jaxpr(fn)(x, w))]
-    assert product_p.name in names
     assert "jaxquant_matmul" in jax.jit(fn).lower(x, w).as_text()
 
     (of_x, of_w, of_g), (x16, w16, g16) = (

@@ -16,6 +16,8 @@ from jaxquant.io.settings import read_json, whole_number, write_json
 from jaxquant.io.unread import Location, OpenFile, Unread, crc32
 
 MANIFEST = ".jaxquant.json"
+# The state of a run that is still filling the folder. It changes often, so no manifest lists it.
+CHECKPOINT = ".checkpoint.safetensors"
 _MODEL_WEIGHTS = re.compile(r"(model|jaxquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -124,9 +126,10 @@ def verified_tensors(shard: Shard) -> dict[str, Unread]:
 
 
 def _files(folder: Path) -> Iterator[str]:
-    """Paths from `folder`, without drafts or folders that have a manifest. A link is a file."""
+    """The paths that a manifest lists. A link is a file, and a folder may have its own manifest."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(atomic.DRAFT_PREFIX) or (path / MANIFEST).is_file():
+        is_unfinished = path.name.startswith(atomic.DRAFT_PREFIX) or path.name == CHECKPOINT
+        if is_unfinished or (path / MANIFEST).is_file():
             continue
         if path.is_dir() and not path.is_symlink():
             yield from (f"{path.name}/{name}" for name in _files(path))

@@ -9,6 +9,7 @@ from jaxquant import lora
 from jaxquant.calibration.progress import progress_bar
 from jaxquant.io.errors import naming
 from jaxquant.io.huggingface import bitsandbytes_writer, names, pretrained_writer, streaming
+from jaxquant.io.huggingface.compressed_tensors_writer import Types
 from jaxquant.io.huggingface.new_folder import new_folder
 from jaxquant.llm import companions, source
 from jaxquant.llm.model import Model
@@ -48,7 +49,7 @@ def write_merged(base: Model, adapters: dict[str, Any], output: Path) -> None:
     """The floats that the base stands for, with the adapters added."""
     params = base.params
     weights = ((n, lora.merge(params[n], adapters[n])) for n in _with_progress(params, "Merging"))
-    types = {name: (w.shape, None) for name, w in params.items()}
+    types: Types = {name: (w.shape, None) for name, w in params.items()}
     folders.check_output(base.path, output)
     folders.write_folder(base.path, base.config, output, weights, types, _SHARD_BYTES)
 

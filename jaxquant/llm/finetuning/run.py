@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant import atomic, io
+from jaxquant import io
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.io.huggingface.folder import ADAPTER_WEIGHTS
-from jaxquant.io.huggingface.new_folder import new_folder, written_files
+from jaxquant.io.huggingface.new_folder import CHECKPOINT, new_folder, written_files
 from jaxquant.io.settings import read_json, write_json
 from jaxquant.llm import adapters
 from jaxquant.llm.finetuning import batches, examples, models
@@ -25,7 +25,6 @@ from jaxquant.transform.adapted import Adapted
 
 MERGED = "merged"
 LEAST_STEPS = 40  # By default. Fewer hardly move the adapters.
-_CHECKPOINT = f"{atomic.DRAFT_PREFIX}checkpoint.safetensors"  # The folder's manifest ignores it.
 _HELD_OUT_CHECKS = 10
 _MOST_UNSAVED_SECONDS = 60
 _MOST_DEFAULT_LENGTH = 2048
@@ -109,7 +108,7 @@ class Run:
         changed = [
             origin for name, origin in _ORIGINS.items() if old.get(name) != self._record[name]
         ]
-        has_progress = self.is_finished or (self._output / _CHECKPOINT).exists()
+        has_progress = self.is_finished or (self._output / CHECKPOINT).exists()
         if changed and has_progress:
             raise FileExistsError(
                 f"{self._output} holds a {'finished' if self.is_finished else 'stopped'} run with "
@@ -126,7 +125,7 @@ class Run:
             steps=self.steps,
             dtype=options.dtype or fastest_safe_dtype(),
         )
-        frozen, checkpoint = trainer.on_devices(base.params), self._output / _CHECKPOINT
+        frozen, checkpoint = trainer.on_devices(base.params), self._output / CHECKPOINT
         if checkpoint.exists():
             state: State = io.load(checkpoint, like=jax.eval_shape(trainer.start, frozen))
         else:

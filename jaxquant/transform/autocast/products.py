@@ -31,9 +31,9 @@ def rounded(
 ) -> jax.Array:
     factors = factors_of(eqn)
     narrow = [jnp.asarray(a, dtype) if i in factors else a for i, a in enumerate(args)]
-    if eqn.primitive is product_p:
-        y = _on_kernels(eqn, narrow, dtype)
-    elif (y := _on_bfloat16_unit(eqn, narrow, request)) is None:
+    on_kernels = eqn.primitive is product_p
+    y = _on_kernels(eqn, narrow, dtype) if on_kernels else _on_amx(eqn, narrow, request)
+    if y is None:
         # Every device sums in float32. Asking for such a result would widen the backward products.
         params = eqn.params | {"precision": None, "preferred_element_type": dtype}
         (y,) = bind(eqn.replace(params=params), narrow)
@@ -46,10 +46,10 @@ def _on_kernels(eqn: JaxprEqn, args: Sequence[Any], dtype: np.dtype) -> jax.Arra
     return product(eqn.params["tree"].unflatten(args), dataclasses.replace(spec, epilogue=epilogue))
 
 
-def _on_bfloat16_unit(
+def _on_amx(
     eqn: JaxprEqn, args: Sequence[jax.Array], request: dispatch.Request
 ) -> jax.Array | None:
-    """A `dot_general` on the native kernel, or None if that would not take it."""
+    """A `dot_general` on the native kernel, or None unless the dispatcher would choose that."""
     if eqn.primitive.name != "dot_general" or request.backend not in ("auto", "native"):
         return None
     if have_mesh_or_symbols(list(map(jax.typeof, args))) or not all(a.size for a in args):

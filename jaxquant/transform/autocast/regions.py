@@ -128,7 +128,7 @@ def _may_be_narrow(
     """The float32 values that are rounded already, or that every use will round."""
     needs_width: dict[Var, bool] = collections.defaultdict(bool)
     needs_width |= dict.fromkeys(variables(results), True)
-    found = set()
+    found: set[Var] = set()
     for eqn in reversed(eqns):
         narrow = [var for var in eqn.outvars if is_rounded(eqn) or not needs_width[var]]
         found.update(var for var in narrow if getattr(var.aval, "dtype", None) == jnp.float32)
