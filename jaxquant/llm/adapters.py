@@ -10,10 +10,9 @@ from jaxquant.io.errors import naming
 from jaxquant.io.huggingface import folder, peft_settings
 from jaxquant.io.settings import read_json
 from jaxquant.llm import source
+from jaxquant.llm.source import RECORD
 
 BASE = "base"  # The folder, inside that of the adapters, with a base that was made for them.
-# `finetune` writes this file. Among its entries are the fingerprints "base" and "source".
-RECORD = "finetune.json"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -26,9 +25,9 @@ class Paths:
 def locate(model: Path, adapters: Path | None) -> Paths:
     """`model` may itself be a folder of adapters, or the float model behind their base."""
     if adapters is None:
-        is_only_adapters = _has_adapters(model) and not (model / "config.json").exists()
+        is_only_adapters = source.holds_only_adapters(model)
         return locate(_base_of(model), model) if is_only_adapters else Paths(model, None)
-    if not _has_adapters(adapters):
+    if not (adapters / peft_settings.CONFIG).is_file():
         raise FileNotFoundError(f"{adapters} holds no adapters: it has no {peft_settings.CONFIG}.")
     if not (adapters / RECORD).exists():
         return Paths(model, adapters)
@@ -44,10 +43,6 @@ def locate(model: Path, adapters: Path | None) -> Paths:
         f"need {_name_of_base(adapters)} as it was then. To move them to another format, give "
         "`jaxquant finetune` --merge, and quantize the merged model."
     )
-
-
-def _has_adapters(path: Path) -> bool:
-    return (path / peft_settings.CONFIG).is_file()
 
 
 def _name_of_base(adapters: Path) -> str:

@@ -89,7 +89,7 @@ class Model:
         """Returns the mean negative log-likelihood of each token but the first, given those before.
 
         Its gradient takes little memory: it keeps only each layer's input, and never holds all the
-        logits or all of attention's scores.
+        logits or all of attention's scores. Beyond 512 tokens, `jax.jvp` needs `logits` instead.
 
         Args:
           params: as in `logits`.

@@ -19,6 +19,9 @@ from jaxquant.io.settings import Settings, read_json
 from jaxquant.io.unread import Unread
 from jaxquant.llm.companions import COMPANIONS
 
+# `finetune` writes this beside its adapters. It fingerprints their "base" and its "source".
+RECORD = "finetune.json"
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
@@ -89,7 +92,9 @@ def _download_safetensors(repository: str) -> Path:
     # Some repositories hold the model twice, so other names are tried only if the usual ones fail.
     for weights in ("model*.safetensors*", "*.safetensors*"):
         wanted = ["config.json", "quant*_config.json", MANIFEST, *COMPANIONS, weights]
-        path = _snapshot(repository, [*wanted, peft_settings.CONFIG, folder.ADAPTER_WEIGHTS])
+        path = _snapshot(
+            repository, [*wanted, peft_settings.CONFIG, folder.ADAPTER_WEIGHTS, RECORD]
+        )
         if any(file.name != folder.ADAPTER_WEIGHTS for file in folder.weight_files(path)):
             break
     return path
@@ -139,6 +144,11 @@ def list_weights(model: str | os.PathLike[str]) -> dict[str, Unread]:
         return {name: w for name, w in weights.items() if w.is_array}
 
 
+def holds_only_adapters(path: Path) -> bool:
+    weights = [file.name for file in folder.weight_files(path)]
+    return weights == [folder.ADAPTER_WEIGHTS] and (path / peft_settings.CONFIG).exists()
+
+
 def open_checkpoint(
     path: Path, files: contextlib.ExitStack, needs_settings: bool = True
 ) -> Checkpoint:
@@ -146,6 +156,10 @@ def open_checkpoint(
         metadata, entries = gguf.gguf_metadata(path), gguf.open_entries(path, files)
         with errors.naming(f"Cannot load {path}"):
             return Checkpoint(path, path, *gguf_model.translate(metadata, entries))
+    if holds_only_adapters(path):
+        raise ValueError(
+            f"{path} holds adapters, and no whole model. `jaxquant finetune --merge` writes one."
+        )
     file = folder.directory_of(path) / "config.json"
     with errors.naming(f"Cannot load {path}"):
         settings = read_json(file) if needs_settings or file.exists() else {}

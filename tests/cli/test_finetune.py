@@ -5,12 +5,15 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxquant as jq
-from harness.reference import assert_close
+from harness.reference import assert_close, decode
 from jaxquant import cli
+from jaxquant.llm.finetuning import models
 from jaxquant.llm.finetuning.trainer import Trainer
-from tests.llm import tiny_chat_model
+from tests.io.trees import DATA
+from tests.llm import real_shapes, tiny_chat_model
 from tests.llm.tiny_chat_model import END, LETTERS, START, conversation, spelled
 
 OPTIONS = "--steps", 30, "--rank", 4, "--learning-rate", 0.02, "--dtype", "float32"
@@ -127,8 +130,30 @@ def test_nothing_is_written_before_the_data_is_checked(inputs, output, tmp_path)
     assert not output.exists()
 
 
-def test_another_folder_is_not_written_into(inputs, tuned):
+def test_another_folder_is_not_written_into(inputs, tuned, output):
     with pytest.raises(SystemExit, match="is or holds the model"):
         finetune(*inputs, inputs[0])
     with pytest.raises(SystemExit, match="Name a new or empty folder"):
         finetune(*inputs, tuned / "merged")
+    shutil.copytree(tuned / "merged", output / "base")
+    with pytest.raises(SystemExit, match=r"it holds base\. Name a new"):
+        finetune(*inputs, output)
+
+
+def test_quantize_asks_for_the_merged_model(tuned, run, tmp_path):
+    with pytest.raises(SystemExit, match=r"no whole model.*--merge"):
+        run("quantize", tuned, tmp_path / "tuned.gguf")
+
+
+def test_a_base_has_the_tensors_that_bitsandbytes_writes(tmp_path):
+    def kinds(folder):
+        files = (safetensors.numpy.load_file(file) for file in folder.glob("*.safetensors"))
+        tensors = (item for own in files for item in own.items())
+        return {(n.partition("up_proj")[2], a.dtype, a.ndim) for n, a in tensors if "up_proj" in n}
+
+    floats = jq.llm.load(real_shapes.write("llama 3", tmp_path / "floats", intermediate_size=320))
+    models.write_base(floats, tmp_path / "base")
+    assert kinds(tmp_path / "base") == kinds(DATA / "bitsandbytes" / "nf4_double_sharded")
+    name = "model.layers.1.mlp.up_proj.weight"
+    want = jq.quantize(floats.params[name], jq.Format("nf4", double_quant=256), axis=1)
+    assert_close(decode(jq.llm.load(tmp_path / "base").params[name]), decode(want))

@@ -8,11 +8,12 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxquant import io
+from jaxquant.atomic import DRAFT_PREFIX
 from jaxquant.formats.qarray import is_qarray
 from jaxquant.io.huggingface.folder import ADAPTER_WEIGHTS
 from jaxquant.io.huggingface.new_folder import CHECKPOINT, new_folder, written_files
@@ -21,6 +22,7 @@ from jaxquant.llm import adapters
 from jaxquant.llm.finetuning import batches, examples, models
 from jaxquant.llm.finetuning.trainer import State, Trainer, fastest_safe_dtype
 from jaxquant.llm.model import Model, load
+from jaxquant.llm.source import RECORD
 from jaxquant.transform.adapted import Adapted
 
 MERGED = "merged"
@@ -98,21 +100,23 @@ class Run:
         return os.path.abspath(self._name) if os.path.exists(self._name) else self._name
 
     def _check_output(self) -> None:
-        if not (written := written_files(self._output)):
+        output = self._output
+        if RECORD not in written_files(output):
+            names = [
+                path.name for path in output.glob("*") if not path.name.startswith(DRAFT_PREFIX)
+            ]
+            if names:
+                raise FileExistsError(
+                    f"Cannot write {output}: it holds {max(names)}. Name a new or empty folder."
+                )
             return
-        if adapters.RECORD not in written:
+        old = read_json(output / RECORD)
+        changed = [name for name in _ORIGINS if old.get(name) != self._record[name]]
+        has_progress = self.is_finished or (output / CHECKPOINT).exists()
+        if changed and (has_progress or "source" in changed):
             raise FileExistsError(
-                f"Cannot write {self._output}: it holds {min(written)}. Name a new or empty folder."
-            )
-        old = read_json(self._output / adapters.RECORD)
-        changed = [
-            origin for name, origin in _ORIGINS.items() if old.get(name) != self._record[name]
-        ]
-        has_progress = self.is_finished or (self._output / CHECKPOINT).exists()
-        if changed and has_progress:
-            raise FileExistsError(
-                f"{self._output} holds a {'finished' if self.is_finished else 'stopped'} run with "
-                f"another {changed[0]}. Give the same as then, or name a new folder."
+                f"{output} holds a {'finished' if self.is_finished else 'stopped'} run with "
+                f"another {_ORIGINS[changed[0]]}. Give the same as then, or name a new folder."
             )
 
     def train(self) -> Iterator[Progress]:
@@ -160,17 +164,21 @@ class Run:
         checkpoint.unlink()
 
     def _base(self) -> Model:
-        """Writes the base, if one is needed, and then the record that vouches for it."""
-        record_file, path = self._output / adapters.RECORD, self._given.path
-        old: dict[str, Any] = read_json(record_file) if record_file.exists() else {}
-        if self.makes_base:
-            path = self._output / adapters.BASE
-            is_same = path.exists() and old.get("source") == self._record["source"]
-            if not is_same or adapters.fingerprint(path) != old.get("base"):
-                models.write_base(self._given, path)
+        """Writes the record, and the base if that is needed and not there."""
+        if not self.makes_base:
+            self._write_record(self._record["source"])
+            return self._given
+        path, record = self._output / adapters.BASE, self._output / RECORD
+        written = read_json(record).get("base") if record.exists() else None
+        if not path.exists() or adapters.fingerprint(path) != written:
+            self._write_record(None)  # It claims the folder, in case the next step is stopped.
+            models.write_base(self._given, path)
+        self._write_record(adapters.fingerprint(path))
+        return load(path)
+
+    def _write_record(self, of_base: object) -> None:
         with new_folder(self._output) as draft:
-            write_json(draft / adapters.RECORD, self._record | {"base": adapters.fingerprint(path)})
-        return load(path) if self.makes_base else self._given
+            write_json(draft / RECORD, self._record | {"base": of_base})
 
     def merge(self) -> None:
         base = load(adapters.locate(self._given.path, self._output).base)
