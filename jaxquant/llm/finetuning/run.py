@@ -130,6 +130,7 @@ class Run:
             dtype=options.dtype or fastest_safe_dtype(),
         )
         frozen, checkpoint = trainer.on_devices(base.params), self._output / CHECKPOINT
+        del base  # Its float weights are mapped, and would stay in memory beside their copies.
         if checkpoint.exists():
             state: State = io.load(checkpoint, like=jax.eval_shape(trainer.start, frozen))
         else:
@@ -149,10 +150,11 @@ class Run:
         remaining = itertools.islice(
             batches.endless(self.data.training, self.shape), first, self.steps
         )
-        saved_at = time.monotonic()
+        step, saved_at = None, time.monotonic()
         for done, rows in enumerate(remaining, first + 1):
             batch = trainer.sharded(batches.as_arrays(rows, self.shape))
-            state, value = trainer.step(state, frozen, batch)
+            step = step or trainer.compiled_step(state, frozen, batch)
+            state, value = step(state, frozen, batch)
             training_loss = _finite(float(value))
             is_checked = (self.steps - done) % math.ceil(self.steps / _HELD_OUT_CHECKS) == 0
             if is_checked or time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS:

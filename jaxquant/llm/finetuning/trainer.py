@@ -1,6 +1,8 @@
 """The compiled steps of fine-tuning. Each device takes some of a batch's rows."""
 
+import ctypes
 import functools
+import platform
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -82,6 +84,12 @@ class Trainer:
             jax.random.key(0), frozen, rank=self._rank, alpha=alpha, where=is_adapted
         )
         return State(jnp.int32(0), adapters, self._optimizer.init(adapters))
+
+    def compiled_step(self, state: State, frozen: Params, batch: Batch) -> jax.stages.Compiled:
+        step = self.step.lower(state, frozen, batch).compile()
+        if platform.libc_ver()[0] == "glibc":  # It would keep some 400 MB that the compiler freed.
+            ctypes.CDLL(None).malloc_trim(0)
+        return step
 
     def mean_loss(self, adapters: Any, frozen: Params, batches: Iterable[Batch]) -> float:
         sums = [(self._sum(adapters, frozen, self.sharded(b)), b.is_learned.sum()) for b in batches]
