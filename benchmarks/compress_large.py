@@ -7,4 +7,5 @@ from benchmarks.language import LARGE_MODEL
 
 
 def main(prose: Path, peers: Path) -> None:
-    table(LARGE_MODEL, [4.25], prose, 2, peers)
+    # The first two are the sizes of IQ2_M and IQ3_XXS.
+    table(LARGE_MODEL, [2.86, 3.17, 4.25], prose, 2, peers)
