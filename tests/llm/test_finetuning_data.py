@@ -51,6 +51,14 @@ def test_each_reply_is_its_own_example_if_the_template_rewrites_earlier_ones(rea
     assert list(map(spelled, data.training)) == want
 
 
+def test_a_reply_follows_the_prompt_of_a_chat_if_the_template_changes_that(read):
+    instructs = "{{ 'be brief ' if loop.last and m.role == 'user' }}{{ m.content }}"
+    template = tiny_chat_model.TEMPLATE.replace("{{ m.content }}", instructs)
+    data = read(chat("hi", "ah", "so", "no"), template=template)
+    want = ["^u be brief hi.a AH!", "^u hi.a ah.u be brief so.a NO!"]
+    assert list(map(spelled, data.training)) == want
+
+
 def test_long_examples_are_cut_and_counted(read):
     data = read(chat("hi", "ho"), chat("hi", "hohoho"), chat("hihihi", "ho"), length=11)
     assert list(map(spelled, data.training)) == ["^u hi.a HO!", "^u hi.a HOH"]

@@ -93,12 +93,7 @@ def _replies(template: ChatTemplate, messages: Sequence[Message]) -> Iterator[Ex
     tokens: list[int] = []
     learned: list[bool] = []
     for turn in turns:
-        prompt = template.encode(messages[:turn], add_generation_prompt=True)
-        answered = template.encode(messages[: turn + 1], add_generation_prompt=False)
-        shared = itertools.takewhile(bool, map(operator.eq, prompt, answered))
-        start = max(1, sum(shared))
-        if template.end_of_turn in answered[start:]:  # The model never writes what follows it.
-            answered = answered[: answered.index(template.end_of_turn, start) + 1]
+        answered, start = _prompt_and_reply(template, messages[:turn], messages[turn])
         if start >= len(answered):
             raise ValueError(f"the chat template writes nothing for its message {turn + 1}.")
         if answered[: len(tokens)] != tokens or start < len(tokens):
@@ -107,6 +102,32 @@ def _replies(template: ChatTemplate, messages: Sequence[Message]) -> Iterator[Ex
         tokens = answered
         learned += [False] * (start - len(learned)) + [True] * (len(answered) - start)
     yield Example(np.array(tokens, np.int32), np.array(learned))
+
+
+def _prompt_and_reply(
+    template: ChatTemplate, before: Sequence[Message], reply: Message
+) -> tuple[list[int], int]:
+    """Their tokens, and where those of the reply start."""
+
+    def ending_with(message: Message) -> list[int]:
+        return template.encode([*before, message], add_generation_prompt=False)
+
+    prompt, tokens = template.encode(before, add_generation_prompt=True), ending_with(reply)
+    start = max(1, _shared_length(prompt, tokens))
+    # The prompt's last token may merge with the reply. An earlier change is the template's doing,
+    # as when Mistral's writes the system's words only if the user has spoken last.
+    if start < len(prompt) - 1:
+        others = (ending_with({"role": "assistant", "content": words}) for words in ("a", "b"))
+        of_reply = min(_shared_length(tokens, other) for other in others)
+        if start < of_reply:
+            tokens, start = prompt + tokens[of_reply:], len(prompt)
+    if template.end_of_turn in tokens[start:]:  # The model never writes what follows it.
+        tokens = tokens[: tokens.index(template.end_of_turn, start) + 1]
+    return tokens, start
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _split(by_document: Sequence[list[Example]]) -> tuple[list[Example], list[Example]]:
