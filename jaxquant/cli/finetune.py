@@ -64,7 +64,8 @@ def run(options: argparse.Namespace, files: contextlib.ExitStack) -> None:
         _show(job.train(), job.steps)
         base = output / BASE if job.makes_base else options.model
         print(f"Wrote {output}: PEFT adapters for {base}, and for no other base.")
-    print(f"To try them: jaxquant chat {shlex.quote(str(output))}")
+    command = "chat" if job.is_chat_model else "run --prompt TEXT"
+    print(f"To try them: jaxquant {command} {shlex.quote(str(output))}")
     if options.merge:
         job.merge()
         merged = shlex.quote(str(output / MERGED))

@@ -64,7 +64,8 @@ def _base_of(adapters: Path) -> Path:
 def fingerprint(model: Path) -> str:
     """Of bytes from all over the weights' files. Reading all of a large model would be slow."""
     digest = hashlib.sha256()
-    for path in folder.weight_files(model) if model.is_dir() else [model]:
+    is_one_file = model.is_file() and model.suffix != ".json"  # That would be an index of shards.
+    for path in [model] if is_one_file else folder.weight_files(folder.directory_of(model)):
         with path.open("rb") as file:
             for offset in np.linspace(0, path.stat().st_size, _SAMPLES, dtype=np.int64):
                 file.seek(int(offset))

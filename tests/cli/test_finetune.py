@@ -93,7 +93,10 @@ def test_a_stopped_run_resumes_exactly(inputs, tuned, output, monkeypatch, capsy
     assert held_out[-1] < held_out[0] / 3
 
 
-def test_a_finished_run_is_neither_repeated_nor_replaced(inputs, tuned, capsys):
+def test_a_finished_run_is_neither_repeated_nor_replaced(inputs, tuned, capsys, tmp_path):
+    (other := tmp_path / "data.jsonl").write_text(inputs[1].read_text().replace('"ok"', '"no"'))
+    with pytest.raises(SystemExit, match="a finished run with another data file"):
+        finetune(inputs[0], other, tuned)
     finetune(*inputs, tuned)
     assert "already" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="a finished run with another --length"):

@@ -103,7 +103,7 @@ def test_a_conversation_needs_a_template(read):
 def test_a_pass_packs_every_example_once_and_tightly(devices):
     lengths = np.random.default_rng(0).integers(2, 300, 500)
     given = [Example(np.full(n, i + 1), np.arange(n) > 0) for i, n in enumerate(lengths)]
-    shape = batches.shape_for(examples.Dataset(given, [], 0, 0), 2048, devices)
+    shape = batches.shape_for(examples.Dataset(given, [], 0, 0, ""), 2048, devices)
     assert shape == (4 * devices, 512)
     each = [batches.as_arrays(rows, shape) for rows in batches.one_pass(given, shape, 0)]
     tokens, is_learned, texts = map(np.concatenate, zip(*each, strict=True))

@@ -1,6 +1,7 @@
 """Turns a file of texts or conversations into tokens, and marks those that are to be learned."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import operator
@@ -32,6 +33,7 @@ class Dataset:
     held_out: list[Example]
     cut: int  # How many examples were longer than the limit.
     left_out: int  # How many of those had nothing to learn before it.
+    fingerprint: str  # Of the documents.
 
 
 def read(model: Model, path: Path, length: int) -> Dataset:
@@ -55,7 +57,8 @@ def read(model: Model, path: Path, length: int) -> Dataset:
     if not by_document:
         reason = f"no reply starts within {length} tokens. Raise --length" if cut else "it is empty"
         raise ValueError(f"{path} has nothing to train on: {reason}.")
-    return Dataset(*_split(list(by_document.values())), cut, left_out)
+    fingerprint = hashlib.sha256(json.dumps(list(records.values())).encode()).hexdigest()
+    return Dataset(*_split(list(by_document.values())), cut, left_out, fingerprint)
 
 
 def _examples_of(

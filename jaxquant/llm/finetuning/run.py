@@ -1,7 +1,6 @@
 """One run of fine-tuning: what it checks, what it writes, and how it resumes."""
 
 import dataclasses
-import hashlib
 import itertools
 import math
 import os
@@ -33,7 +32,7 @@ _MOST_DEFAULT_LENGTH = 2048
 # What each entry of the record comes from, for an error that says what has changed.
 _ORIGINS = {
     "source": "model",
-    "data": "data",
+    "data": "data file",
     "length": "--length",
     "rows": "number of devices",
     "steps": "--steps",
@@ -70,16 +69,15 @@ class Run:
         if self._given.path.resolve().is_relative_to(output.resolve()):
             raise ValueError(f"{output} is or holds the model. Name another place for the output.")
         self.makes_base = not any(map(is_qarray, self._given.params.values()))
+        self.is_chat_model = self._given.is_chat_model
         self.length = _checked_length(self._given, options.length)
         self.data = examples.read(self._given, data, self.length)
         self.shape = batches.shape_for(self.data, self.length, jax.local_device_count())
         self.steps_in_pass = sum(1 for _ in batches.one_pass(self.data.training, self.shape, 0))
         self.steps = options.steps or max(LEAST_STEPS, self.steps_in_pass)
-        with data.open("rb") as file:
-            of_data = hashlib.file_digest(file, "sha256").hexdigest()
         self._record = {
             "source": adapters.fingerprint(self._given.path),
-            "data": of_data,
+            "data": self.data.fingerprint,
             "length": self.length,
             "rows": self.shape.rows,
             "steps": self.steps,
@@ -142,9 +140,9 @@ class Run:
         ]
 
         def held_out_loss() -> float | None:
-            return (
-                _finite(trainer.mean_loss(state.adapters, frozen, held_out)) if held_out else None
-            )
+            if not held_out:
+                return None
+            return _finite(trainer.mean_loss(state.adapters, frozen, held_out))
 
         yield Progress(first, None, held_out_loss())
         remaining = itertools.islice(

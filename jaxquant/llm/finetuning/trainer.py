@@ -87,7 +87,7 @@ class Trainer:
 
     def compiled_step(self, state: State, frozen: Params, batch: Batch) -> jax.stages.Compiled:
         step = self.step.lower(state, frozen, batch).compile()
-        if platform.libc_ver()[0] == "glibc":  # It would keep some 400 MB that the compiler freed.
+        if platform.libc_ver()[0] == "glibc":  # It would keep what the compiler has freed.
             ctypes.CDLL(None).malloc_trim(0)
         return step
 
