@@ -25,7 +25,9 @@ def test_it_is_straight_through(method, normal):
 def test_jit_keeps_every_rounding(fmt, dtype, normal):
     w = normal(200, 48).astype(dtype)
     got = jax.jit(lambda w: jq.fake_quantize(w, fmt).astype(jnp.float32))(w)
-    np.testing.assert_array_equal(got, jq.dequantize(jq.quantize(w, fmt)).astype(jnp.float32))
+    want = jq.dequantize(jq.quantize(w, fmt)).astype(jnp.float32)
+    # XLA may or may not fuse the product and the sum that decode a double-quantized scale.
+    np.testing.assert_allclose(got, want, rtol=3e-7 if fmt.double_quant else 0)
 
 
 def apply(params, x):
