@@ -47,8 +47,7 @@ ffi::Error Differentiate(ffi::ThreadPool pool, Rank4 queries, Rank3 keys, Rank3 
                                   of_queries->typed_data(),
                                   of_keys->typed_data(),
                                   of_values->typed_data()};
-  const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
-  const Workers workers{std::max<int64_t>(1, pool.num_threads()), schedule};
+  const Workers workers = WorkersOf(pool);
 #ifdef __x86_64__
   (machine.instructions >= kAvx512 ? avx512::Differentiate : avx2::Differentiate)(problem, workers);
 #else

@@ -53,6 +53,11 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+inline Workers WorkersOf(ffi::ThreadPool& pool) {
+  const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
+  return {std::max<int64_t>(1, pool.num_threads()), schedule};
+}
+
 Weights ReadWeights(const PackedBuffers& buffers, const Settings& settings, int64_t channels,
                     int64_t depth);
 

@@ -39,8 +39,7 @@ class OptionalOperands {
 // `read` gives the call.
 template <class F>
 ffi::Error RunCall(ffi::ThreadPool& pool, const std::string& name, F read) try {
-  const auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
-  Run(read(), {std::max<int64_t>(1, pool.num_threads()), schedule});
+  Run(read(), WorkersOf(pool));
   return ffi::Error::Success();
 } catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument("jaxquant's native " + name + ": " + error.what());

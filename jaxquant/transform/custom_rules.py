@@ -14,17 +14,13 @@ from jax.extend.core import JaxprEqn
 from jaxquant.compat import open_jaxpr
 from jaxquant.formats.trees import PyTree
 from jaxquant.rounding.fake_quantize import marked_format
-from jaxquant.transform.jaxprs import bind
+from jaxquant.transform.jaxprs import bind, bind_with
 from jaxquant.transform.nested import Evaluate
 from jaxquant.transform.weight import Value, Weight, has_linear_products, values_of
 
 
 def _floats(eqn: JaxprEqn, values: Sequence[Value]) -> list[jax.Array]:
     return [values_of(value, eqn.primitive.name) for value in values]
-
-
-def _bind_with(eqn: JaxprEqn, args: Sequence[Any], replaced: dict[int, Any]) -> list[Any]:
-    return bind(eqn, [replaced.get(i, arg) for i, arg in enumerate(args)])
 
 
 def _without_origins(args: Sequence[Value]) -> list[Value]:
@@ -49,7 +45,7 @@ def with_forward_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> l
         return _floats(eqn, evaluate(eqn.params["call_jaxpr"], args))
 
     def on_floats(args: list[Any], tangents: dict[int, Any]) -> Any:
-        with_inputs = functools.partial(_bind_with, eqn, args)
+        with_inputs = functools.partial(bind_with, eqn, args)
         return jax.jvp(with_inputs, ({i: args[i] for i in tangents},), (tangents,))
 
     def rule(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -85,7 +81,7 @@ def with_reverse_rule(evaluate: Evaluate, eqn: JaxprEqn, args: list[Value]) -> l
     def differentiate(args: list[Any], inputs: Sequence[int], cotangents: dict[int, Any]) -> Any:
         def vjp(args: list[Any], cotangents: dict[int, Any]) -> list[Any]:
             def call(varied: dict[int, Any]) -> Any:
-                results = _bind_with(eqn, args, varied)
+                results = bind_with(eqn, args, varied)
                 return {i: results[i] for i in cotangents}, results
 
             _, pull_back, results = jax.vjp(call, {i: args[i] for i in inputs}, has_aux=True)

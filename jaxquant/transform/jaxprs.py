@@ -40,6 +40,11 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def bind_with(eqn: JaxprEqn, args: Sequence[Any], replaced: dict[int, Any]) -> list[Any]:
+    """`bind`, with other operands at some places."""
+    return bind(eqn, [replaced.get(i, arg) for i, arg in enumerate(args)])
+
+
 def run_equations(
     eqns: Sequence[JaxprEqn], env: dict[Var, Any], results: Sequence[Atom], run: Run
 ) -> list[Any]:

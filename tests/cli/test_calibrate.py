@@ -52,7 +52,7 @@ def test_a_size_holds_for_the_files_and_reuses_the_measurements(floats, output, 
     assert bytes_on_disk(output) <= float(least) * 1e6
 
     monkeypatch.delattr(measure._Measuring, "_run_segment")
-    monkeypatch.setattr(folders, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(folders, "SHARD_BYTES", 20_000)
     run("quantize", floats, output, "--size", "100 KiB")
     assert 80_000 < bytes_on_disk(output) <= 102_400
 

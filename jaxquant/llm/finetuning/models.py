@@ -14,8 +14,7 @@ from jaxquant.io.huggingface.new_folder import new_folder
 from jaxquant.llm import companions, source
 from jaxquant.llm.model import Model
 from jaxquant.llm.targets import folders
-
-_SHARD_BYTES = 1 << 28
+from jaxquant.llm.targets.folders import SHARD_BYTES
 
 
 def write_base(model: Model, output: Path) -> None:
@@ -40,9 +39,9 @@ def write_base(model: Model, output: Path) -> None:
         companions.copy(model.path, draft)
         if is_plain and fits_blocks:
             dtype = model.params[min(linear)].dtype
-            pretrained_writer.write_nf4_model(draft, read, model.config, dtype, _SHARD_BYTES)
+            pretrained_writer.write_nf4_model(draft, read, model.config, dtype, SHARD_BYTES)
         else:
-            pretrained_writer.write_model(draft, read, model.config, None, _SHARD_BYTES)
+            pretrained_writer.write_model(draft, read, model.config, None, SHARD_BYTES)
 
 
 def write_merged(base: Model, adapters: dict[str, Any], output: Path) -> None:
@@ -51,7 +50,7 @@ def write_merged(base: Model, adapters: dict[str, Any], output: Path) -> None:
     weights = ((n, lora.merge(params[n], adapters[n])) for n in _with_progress(params, "Merging"))
     types: Types = {name: (w.shape, None) for name, w in params.items()}
     folders.check_output(base.path, output)
-    folders.write_folder(base.path, base.config, output, weights, types, _SHARD_BYTES)
+    folders.write_folder(base.path, base.config, output, weights, types, SHARD_BYTES)
 
 
 def _with_progress(weights: Iterable[str], doing: str) -> Iterable[str]:

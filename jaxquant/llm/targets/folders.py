@@ -28,7 +28,7 @@ from jaxquant.llm.calibration_text import ALL_TOKENS, TOKENS
 from jaxquant.llm.model import Model
 from jaxquant.llm.targets import with_separate_experts
 
-_SHARD_BYTES = 1 << 28
+SHARD_BYTES = 1 << 28
 # What a weight adds to a header at most, and what each letter of its name does, if it is in float
 # and if it is quantized.
 _MOST_HEADER_BYTES = (300, 4), (1200, 12)
@@ -83,7 +83,7 @@ class OwnFolder:
 
     def _write(self, output: Path, weights: Iterable[tuple[str, Any]], types: Types | None) -> int:
         model = self.model
-        return write_folder(model.path, model.config, output, weights, types, _SHARD_BYTES)
+        return write_folder(model.path, model.config, output, weights, types, SHARD_BYTES)
 
 
 class VllmFolder(OwnFolder):

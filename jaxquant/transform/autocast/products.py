@@ -18,7 +18,7 @@ from jaxquant.native.native_or_jnp import have_mesh_or_symbols
 from jaxquant.ops.product import product, product_p
 from jaxquant.ops.spec import Spec
 from jaxquant.transform.autocast.choice import factors_of
-from jaxquant.transform.jaxprs import bind, result_type
+from jaxquant.transform.jaxprs import bind, bind_with, result_type
 
 # Each operand is scaled to a norm below two to this power. By the Cauchy-Schwarz inequality, no sum
 # then passes float16's largest value, which is just under 2**16.
@@ -128,7 +128,7 @@ def with_normalized_gradients(
 
         def gradients(args: list[Any], g: jax.Array) -> dict[int, jax.Array]:
             def in_float32(varied: dict[int, Any]) -> jax.Array:
-                return bind(eqn, [varied.get(i, a) for i, a in enumerate(args)])[0]
+                return bind_with(eqn, args, varied)[0]
 
             return jax.vjp(in_float32, {i: args[i] for i in inputs})[1](g)[0]
 

@@ -5,7 +5,6 @@ kept: the results of earlier products, and the few values that several regions s
 residual stream. The backward pass repeats the arithmetic, but has no need to repeat the product.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant.transform.autocast.choice import factors_of
+from jaxquant.transform.eager import is_concrete
 from jaxquant.transform.jaxprs import (
     ATTENTION,
     PRODUCTS,
@@ -78,8 +78,8 @@ def evaluate(
         call = functools.partial(run_part, part, outputs, inputs)
         args = [env.pop(var) if last_use[var] == i else env[var] for var in inputs]
         # Outside any transform there is no backward pass, and nothing to gain by tracing.
-        is_traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(args))
-        found = (jax.checkpoint(call) if part.is_repeated and is_traced else call)(args)
+        is_checkpoint = part.is_repeated and not is_concrete(args)
+        found = (jax.checkpoint(call) if is_checkpoint else call)(args)
         env.update(zip(outputs, found, strict=True))
     return [a.val if isinstance(a, Literal) else _widened(env[a]) for a in results]
 
@@ -126,11 +126,10 @@ def _may_be_narrow(
     eqns: Sequence[JaxprEqn], results: Sequence[Atom], is_rounded: Callable[[JaxprEqn], bool]
 ) -> set[Var]:
     """The float32 values that are rounded already, or that every use will round."""
-    needs_width: dict[Var, bool] = collections.defaultdict(bool)
-    needs_width |= dict.fromkeys(variables(results), True)
+    needs_width = set(variables(results))
     found: set[Var] = set()
     for eqn in reversed(eqns):
-        narrow = [var for var in eqn.outvars if is_rounded(eqn) or not needs_width[var]]
+        narrow = [var for var in eqn.outvars if is_rounded(eqn) or var not in needs_width]
         found.update(var for var in narrow if getattr(var.aval, "dtype", None) == jnp.float32)
         rounds: Iterable[int] = ()
         if is_rounded(eqn) and eqn.primitive.name in PRODUCTS:
@@ -138,7 +137,7 @@ def _may_be_narrow(
         elif eqn.primitive.name in _REARRANGEMENTS and len(narrow) == len(eqn.outvars):
             rounds = range(len(eqn.invars)) if result_type(eqn).dtype == jnp.float32 else ()
         wide = (a for i, a in enumerate(eqn.invars) if i not in rounds)
-        needs_width |= dict.fromkeys(variables(wide), True)
+        needs_width.update(variables(wide))
     return found
 
 
